@@ -1,0 +1,52 @@
+"""Fast reinforcement learning for your own Gymnasium environment.
+
+Names load on first use, so that the command's help and worker processes start without JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from upside.algorithms.a2c import A2C as A2C
+    from upside.algorithms.ppo import PPO as PPO
+    from upside.algorithms.reinforce import REINFORCE as REINFORCE
+    from upside.algorithms.udrl import UDRL as UDRL
+    from upside.api import evaluate as evaluate
+    from upside.api import train as train
+    from upside.core.errors import EnvironmentFault as EnvironmentFault
+    from upside.core.errors import UpsideError as UpsideError
+    from upside.core.errors import UsageError as UsageError
+    from upside.core.options import EvaluationOptions as EvaluationOptions
+    from upside.core.options import Options as Options
+    from upside.core.protocols import Env as Env
+    from upside.core.protocols import Outcome as Outcome
+    from upside.core.reports import Evaluation as Evaluation
+    from upside.run.agent import Agent as Agent
+    from upside.run.agent import load as load
+
+_MODULES = {
+    "algorithms.a2c": ["A2C"],
+    "algorithms.ppo": ["PPO"],
+    "algorithms.reinforce": ["REINFORCE"],
+    "algorithms.udrl": ["UDRL"],
+    "api": ["evaluate", "train"],
+    "core.errors": ["EnvironmentFault", "UpsideError", "UsageError"],
+    "core.options": ["EvaluationOptions", "Options"],
+    "core.protocols": ["Env", "Outcome"],
+    "core.reports": ["Evaluation"],
+    "run.agent": ["Agent", "load"],
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version(__name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

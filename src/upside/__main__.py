@@ -1,0 +1,3 @@
+from upside.cli.main import main
+
+main()

@@ -1,0 +1,24 @@
+"""The algorithms, one to a file. This table loads none of them until one is asked for."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from upside.core.errors import unknown
+from upside.core.protocols import Algorithm
+
+CLASS_NAMES = {
+    "reinforce": "REINFORCE",
+    "a2c": "A2C",
+    "ppo": "PPO",
+    "udrl": "UDRL",
+}
+
+
+def named(name: str) -> type[Algorithm[Any]]:
+    """Return the class of an algorithm."""
+    if name.lower() not in CLASS_NAMES:
+        raise unknown("algorithm", name, CLASS_NAMES)
+    module = importlib.import_module(f"{__name__}.{name.lower().replace('-', '_')}")
+    return getattr(module, CLASS_NAMES[name.lower()])

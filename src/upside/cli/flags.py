@@ -1,0 +1,141 @@
+"""Flags and help made from the settings dataclasses, and the text that users give for them."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import dataclasses
+import json
+import re
+import textwrap
+import typing
+from collections.abc import Iterable
+from typing import Any, Literal, NoReturn
+
+from upside import algorithms
+from upside.core.errors import UsageError, unknown
+from upside.core.settings import Settings, field_types
+
+
+class Parser(argparse.ArgumentParser):
+    """Raises one-line errors, and lists the algorithms' settings after its help if asked to."""
+
+    lists_settings = False
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # so that -4.8e5 is no flag
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See: {self.prog} --help")
+
+    def format_help(self) -> str:
+        return super().format_help() + (settings_help() if self.lists_settings else "")
+
+    def refuse(self, leftovers: list[str]) -> NoReturn:
+        if leftovers[0].startswith("--"):
+            flag = leftovers[0].partition("=")[0]
+            raise unknown("option", flag, self._option_string_actions, f"See: {self.prog} --help")
+        self.error(f"unexpected argument {leftovers[0]!r}")
+
+
+def shown(value: Any) -> str:
+    """Write a value as `--set` would take it."""
+    if isinstance(value, tuple):
+        return ",".join(map(str, value))
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+
+
+def add_flags(parser: Parser, options: type[Settings]) -> None:
+    """Add a flag for each field. One that is not given stays out of the namespace."""
+    inherited = {field.name for field in dataclasses.fields(options.__mro__[1])}
+    for field in sorted(dataclasses.fields(options), key=lambda field: field.name in inherited):
+        kind, help = field_types(options)[field.name], field.metadata["help"]
+        kind = (typing.get_args(kind) or (kind,))[0]
+        how: dict[str, Any] = {"metavar": {int: "N", float: "X", str: "PATH"}.get(kind, "NAME")}
+        if kind is bool:
+            how = {
+                "action": "store_true" if field.default is False else argparse.BooleanOptionalAction
+            }
+        elif typing.get_origin(kind) is dict:
+            how = {"metavar": "NAME=VALUE", "nargs": "+", "action": "extend"}
+        elif field.default is not None:
+            help += f" Default: {shown(field.default)}."
+        parser.add_argument(
+            f"--{field.name.replace('_', '-')}", default=argparse.SUPPRESS, help=help, **how
+        )
+
+
+def given(arguments: argparse.Namespace, options: type[Settings]) -> dict[str, Any]:
+    """Return the fields whose flags were given."""
+    values = {
+        name: value for name, value in vars(arguments).items() if name in field_types(options)
+    }
+    if "env_kwargs" in values:
+        values["env_kwargs"] = keyword_arguments(values["env_kwargs"])
+    return values
+
+
+def pairs(items: Iterable[str], flag: str) -> dict[str, str]:
+    result = {}
+    for item in items:
+        name, equals, value = item.partition("=")
+        if not (equals and name):
+            raise UsageError(f"{flag} takes name=value, not {item!r}")
+        result[name.strip().replace("-", "_")] = value
+    return result
+
+
+def _literal(text: str) -> Any:
+    """Read JSON or a Python literal. Anything else is text."""
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(text)
+        except (ValueError, SyntaxError):
+            continue
+    return text
+
+
+def keyword_arguments(items: list[str]) -> dict[str, Any]:
+    """Read name=value pairs, or one JSON object."""
+    if len(items) == 1 and isinstance(whole := _literal(items[0]), dict):
+        return whole
+    return {name: _literal(text) for name, text in pairs(items, "--env-kwargs").items()}
+
+
+def setting_rows(settings: type[Settings]) -> dict[str, str]:
+    """Return "name=default" and the help for each setting."""
+    rows = {}
+    for field in dataclasses.fields(settings):
+        kind, help = field_types(settings)[field.name], field.metadata["help"]
+        if typing.get_origin(kind) is Literal:
+            help += f" ({', '.join(typing.get_args(kind))})"
+        rows[f"{field.name}={shown(field.default)}"] = help
+    return rows
+
+
+def settings_sections() -> list[tuple[str, str, dict[str, str]]]:
+    """Return a title, a summary and rows: for the settings that all share, then for each one."""
+    kinds = [algorithms.named(name) for name in algorithms.CLASS_NAMES]
+    tables = [setting_rows(kind) for kind in kinds]
+    shared = {row: help for row, help in tables[0].items() if all(row in t for t in tables)}
+    sections = [("all algorithms", "", shared)]
+    for kind, table in zip(kinds, tables, strict=True):
+        summary = f"{kind.__doc__} {kind.default_steps:,} steps by default."
+        sections.append((kind.name, summary, {k: v for k, v in table.items() if k not in shared}))
+    return sections
+
+
+def settings_help() -> str:
+    lines = []
+    for title, summary, rows in settings_sections():
+        lines += [
+            "",
+            f"settings of {title}, for --set:",
+            *textwrap.wrap(summary, 100, initial_indent="  ", subsequent_indent="  "),
+        ]
+        for row, help in rows.items():
+            lines += textwrap.wrap(
+                help, 100, initial_indent=f"    {row:<27} ", subsequent_indent=" " * 32
+            )
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,1 @@
+"""Turning a policy into experience, on compiled and on Python environments."""

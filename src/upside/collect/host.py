@@ -1,0 +1,226 @@
+"""Collecting from Python environments, with one jitted call for each step of all the lanes."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from upside.collect.acting import NO_NOISE, bind
+from upside.core.errors import Diverged
+from upside.core.experience import Episodes, Percept, Plan, Results, Steps, Trajectory
+from upside.core.protocols import Policy
+from upside.core.reports import Episode, Tally
+from upside.core.seeds import SeedStream
+from upside.core.spec import Spec
+from upside.envs.board import NO_SEED, percept_of
+from upside.envs.pool import Lanes
+
+_USUAL_LIMIT = 1024
+
+
+class HostCollector:
+    """Plays policies on lanes. Episodes get their seeds by number, whichever lane plays them."""
+
+    def __init__(self, lanes: Lanes, spec: Spec) -> None:
+        self.lanes, self.spec = lanes, spec
+        self.tally = Tally()  # of training episodes
+        self.acting_seconds = 0.0
+        self.numbers = np.arange(lanes.board.lanes)  # of each lane's next episode under `Steps`
+        self.carry = np.zeros((0, 0), np.float32)
+        self.under_way = False  # whether the lanes are in the midst of training episodes
+
+    def collect(
+        self, plan: Plan, policy: Policy, stream: SeedStream, iteration: int
+    ) -> tuple[Any, int]:
+        """Return the experience that a plan asks for, and the steps that it took."""
+        if isinstance(plan, Steps):
+            window = self.window(policy, plan.length, stream)
+            return window, int(window.valid.sum())
+        if isinstance(plan, Episodes):
+            whole = self.episodes(policy, stream.at(iteration * plan.count + np.arange(plan.count)))
+            return whole, int(whole.valid.sum())
+        seeds = stream.at(iteration * plan.episodes + np.arange(plan.episodes))
+        results = self.scores(policy, plan.members, seeds)
+        return results, int(results.lengths.sum())
+
+    def window(self, policy: Policy, length: int, stream: SeedStream) -> Trajectory:
+        """Step every lane `length` times, going on from where the last window stopped."""
+        board = self.lanes.board
+        act, size = bind(policy, self.spec)
+        if not self.under_way:
+            self._restart(size)
+            self._deal(stream)
+            self.lanes.advance()
+            self.under_way = True
+        log = np.empty((length + 1, len(board.bytes)), np.uint8)
+        carries = np.empty((length, board.lanes, size), np.float32)
+        log[0], endings = board.bytes, []
+        for time_step in range(length):
+            self._deal(stream)
+            carries[time_step], finished = self._tick(act, board.seed, None)
+            log[time_step + 1] = board.bytes
+            if finished:
+                self.tally.add(finished)
+                lanes = [episode.lane for episode in finished]
+                endings.append((time_step, lanes, _take(board.final, lanes)))
+
+        window = _transitions(log.view(board.dtype)[:, 0], carries, slice(None, -1), slice(1, None))
+        for time_step, lanes, final in endings:
+            for array, rows in zip(_arrays(window.next_percept), _arrays(final), strict=True):
+                array[time_step, lanes] = rows
+        return window
+
+    def episodes(self, policy: Policy, seeds: np.ndarray) -> Trajectory:
+        """Play one episode for each seed, and return them in columns."""
+        board = self.lanes.board
+        act, size = bind(policy, self.spec)
+        log, carries, owners = [], [], []
+        for jobs, carry, finished in self._play(act, size, seeds, sampling=True):
+            log.append(board.bytes.copy())
+            carries.append(carry)
+            owners.append(jobs.copy())
+            self.tally.add(finished)
+        records = np.stack(log).view(board.dtype)[:, 0]
+        tick, lane = np.nonzero(records["running"][:-1])
+        steps = _transitions(records, np.stack(carries)[1:], (tick, lane), (tick + 1, lane))
+        place = steps.percept.elapsed, np.stack(owners)[tick, lane]
+        rows = self._padded_length(int(place[0].max()) + 1)
+
+        def spread(array: np.ndarray) -> np.ndarray:
+            columns = _zeros((rows, len(seeds), *array.shape[1:]), array.dtype)
+            columns[place] = array
+            return columns
+
+        return jax.tree.map(spread, steps)
+
+    def scores(self, population: Policy, members: int, seeds: np.ndarray) -> Results:
+        """Play each member of a population on every seed."""
+        board, count = self.lanes.board, members * len(seeds)
+        act, size = bind(population, self.spec, population=True)
+        totals, lengths = np.zeros(count), np.zeros(count, np.int32)
+        sums, lane_sums = (np.zeros((2, n, self.spec.vector_size)) for n in (count, board.lanes))
+        play = self._play(act, size, np.tile(seeds, members), sampling=True, each=len(seeds))
+        for jobs, _, finished in play:
+            self.tally.add(finished)
+            for lane, total, length, *_ in finished:
+                job = jobs[lane]
+                totals[job], lengths[job], sums[:, job] = total, length, lane_sums[:, lane]
+                lane_sums[:, lane] = 0
+            seen = board.percept.vector * board.running[:, None]
+            lane_sums += seen, seen * seen
+        # Only differences between members matter, and float32 would lose them under an offset.
+        arrays = (totals - totals.mean()).astype(np.float32), lengths, *sums.astype(np.float32)
+        return Results(*(a.reshape(members, len(seeds), *a.shape[1:]) for a in arrays))
+
+    def evaluate(self, policy: Policy, seeds: np.ndarray, sampling: bool) -> list[Episode]:
+        """Play one episode for each seed, to its end however long the others take."""
+        played = {}
+        for jobs, _, finished in self._play(*bind(policy, self.spec), seeds, sampling):
+            played |= {jobs[episode.lane]: episode for episode in finished}
+        return [played[job] for job in range(len(seeds))]
+
+    def _play(
+        self, act: Callable[..., Any], size: int, seeds: np.ndarray, sampling: bool, each: int = 0
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, list[Episode]]]:
+        """Hand episodes to free lanes. After each step, yield lanes' jobs, carries and endings.
+
+        With `each`, that many consecutive jobs belong to one member of a population.
+        """
+        board, given, busy = self.lanes.board, 0, 0
+        jobs = np.zeros(board.lanes, np.int32)
+        noise_seeds = board.seed if sampling else np.full(board.lanes, NO_NOISE, np.int32)
+        while given < len(seeds) or busy:
+            if not busy:
+                self._restart(size)
+            if given < len(seeds) and busy < board.lanes and (self.lanes.independent or not busy):
+                free = np.flatnonzero(~board.running)[: len(seeds) - given]
+                jobs[free] = given + np.arange(len(free))
+                board.next_seed[free] = seeds[jobs[free]]
+                given, busy = given + len(free), busy + len(free)
+            carry, finished = self._tick(act, noise_seeds, jobs // each if each else None)
+            busy -= len(finished)
+            yield jobs, carry, finished
+
+    def _restart(self, carry_size: int) -> None:
+        self.lanes.restart()
+        self.carry = np.zeros((self.lanes.board.lanes, carry_size), np.float32)
+        self.under_way = False
+
+    def _deal(self, stream: SeedStream) -> None:
+        """Give each lane that has used its next seed another."""
+        next_seed = self.lanes.board.next_seed
+        if next_seed[next_seed.argmin()] == NO_SEED:
+            used = next_seed == NO_SEED
+            next_seed[used] = stream.at(self.numbers[used])
+            self.numbers[used] += len(used)
+
+    def _tick(
+        self, act: Callable[..., Any], seeds: np.ndarray, members: Any
+    ) -> tuple[np.ndarray, list[Episode]]:
+        """Act and step once. Return the carries that were acted with, and what finished."""
+        board, start = self.lanes.board, time.perf_counter()
+        results = np.asarray(act(self.carry, board.percept, seeds, members))
+        actions, carries = self.spec.action_size, self.carry.shape[1]
+        board.action[:], self.carry = results[:, :actions], results[:, actions + carries :]
+        if self.spec.dials and not np.isfinite(board.action).all():
+            raise Diverged
+        self.acting_seconds += time.perf_counter() - start
+        return results[:, actions : actions + carries], self.lanes.advance()
+
+    def _padded_length(self, longest: int) -> int:
+        """Choose among few lengths, since `learn` is compiled for each."""
+        if self.spec.limit <= _USUAL_LIMIT and not self.spec.images:
+            return self.spec.limit
+        length = 16
+        while length < longest:
+            length *= 4
+        return min(length, self.spec.limit)
+
+
+def _arrays(percept: Percept) -> tuple[np.ndarray, ...]:
+    return percept.vector, *percept.images, *percept[2:]
+
+
+def _take(percept: Percept, index: Any) -> Percept:
+    vector, images, *rest = percept
+    return Percept(
+        _own(vector[index]),
+        tuple(_own(image[index]) for image in images),
+        *(_own(a[index]) for a in rest),
+    )
+
+
+def _zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Allocate on a 64-byte boundary, where JAX reads in place and untouched pages stay free."""
+    size = int(np.prod(shape)) * dtype.itemsize
+    block = np.zeros(size + 64, np.uint8)
+    start = -block.ctypes.data % 64
+    return block[start : start + size].view(dtype).reshape(shape)
+
+
+def _own(array: np.ndarray) -> np.ndarray:
+    """Return a contiguous copy."""
+    if array.nbytes < 2**16:
+        return array.copy()
+    copy = _zeros(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
+def _transitions(records: np.ndarray, carries: np.ndarray, before: Any, after: Any) -> Trajectory:
+    """Read transitions from logged boards: each leads from one record to the next."""
+    percepts = percept_of(records)
+    outcome = (
+        records[name][after] for name in ("action", "learning_reward", "terminated", "truncated")
+    )
+    return Trajectory(
+        _take(percepts, before),
+        carries if isinstance(before, slice) else carries[before],
+        *map(_own, outcome),
+        _own(records["running"][before]),
+        _take(percepts, after),
+    )

@@ -1,0 +1,98 @@
+"""Everything that stands between one environment and a policy, as data that can be saved."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from gymnasium import Space
+
+from upside.core import spaces
+from upside.core.actions import ActionCodec
+from upside.core.experience import Tensor
+from upside.core.observations import ObservationCodec
+from upside.core.protocols import Perception
+from upside.core.spec import Spec
+
+DEFAULT_LIMIT = 10_000  # episodes are cut here when nothing declares a time limit
+MASK_KEY = "action_mask"
+
+
+@dataclass(frozen=True)
+class RewardScale:
+    """Takes an offset and an extreme unit out of the rewards that values are learned from.
+
+    Every episode is charged `offset` for each of its first `span` steps, whether or not it lasts
+    that long. So all returns move by the same amount, and no policy overtakes another.
+    """
+
+    offset: float = 0.0
+    span: int = 0
+    unit: float = 1.0
+
+    def __call__(self, reward: float, step: int, terminated: bool) -> float:
+        if step <= self.span:
+            reward -= self.offset * (1 + terminated * (self.span - step))
+        return reward / self.unit
+
+
+def delayed(total: Tensor, terminated: Tensor, truncated: Tensor) -> tuple[Tensor, Tensor]:
+    """Pay the whole return on the last step. Nothing can follow that, so it is a true ending."""
+    over = terminated | truncated
+    return total * over, over
+
+
+@dataclass(frozen=True)
+class Codec:
+    """The spaces, how they are perceived, and what a probe of the environment measured."""
+
+    observation_space: Space[Any]  # without the dropped keys
+    action_space: Space[Any]
+    perception: Perception = field(default_factory=Perception)
+    limit: int = DEFAULT_LIMIT  # in the environment's own steps
+    delay_rewards: bool = False
+    mask_source: str | None = None
+    origin: tuple[float, ...] = ()
+    unit: tuple[float, ...] = ()
+    rewards: RewardScale = field(default_factory=RewardScale)
+
+    @cached_property
+    def observations(self) -> ObservationCodec:
+        return ObservationCodec(self.observation_space, self.perception, self.origin, self.unit)
+
+    @cached_property
+    def actions(self) -> ActionCodec:
+        return ActionCodec(self.action_space)
+
+    @cached_property
+    def spec(self) -> Spec:
+        return Spec(
+            self.observations.parts,
+            self.perception.frame_stack,
+            self.actions.choices,
+            self.actions.bounded,
+            limit=-(-self.limit // self.perception.action_repeat),
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            **{item.name: getattr(self, item.name) for item in dataclasses.fields(self)},
+            "observation_space": spaces.to_json(self.observation_space),
+            "action_space": spaces.to_json(self.action_space),
+            "perception": self.perception.values(),
+            "rewards": dataclasses.asdict(self.rewards),
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Codec:
+        rebuilt = {
+            "observation_space": spaces.from_json(data["observation_space"]),
+            "action_space": spaces.from_json(data["action_space"]),
+            "perception": Perception(**data["perception"]),
+            "origin": tuple(data["origin"]),
+            "unit": tuple(data["unit"]),
+            "rewards": RewardScale(**data["rewards"]),
+        }
+        return cls(**data | rebuilt)

@@ -1,0 +1,104 @@
+"""What an algorithm can ask for, and what it gets back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+Tensor: TypeAlias = Any  # a NumPy array on the host, a JAX array under jit
+
+
+class Percept(NamedTuple):
+    """What a policy sees before it acts."""
+
+    vector: Tensor
+    images: tuple[Tensor, ...]
+    mask: Tensor  # true for each legal option
+    reward: Tensor  # of the previous step, in the environment's own units
+    elapsed: Tensor  # steps so far in this episode
+
+
+class Trajectory(NamedTuple):
+    """Transitions with the leading axes [time, lane]. Those that are not `valid` count nowhere."""
+
+    percept: Percept
+    carry: Tensor  # the policy's, before it acted
+    action: Tensor
+    reward: Tensor  # for learning values; `next_percept.reward` is the environment's own figure
+    terminated: Tensor
+    truncated: Tensor  # false where terminated
+    valid: Tensor
+    next_percept: Percept  # from before any reset
+
+
+class Results(NamedTuple):
+    """The outcome of whole episodes, with the leading axes [member, episode]."""
+
+    returns: Tensor  # perhaps less a constant that all share
+    lengths: Tensor
+    sums: Tensor  # of the observation vector over the episode
+    squares: Tensor
+
+
+@dataclass(frozen=True)
+class Steps:
+    """A `Trajectory` of fixed length. Episodes run on from one to the next."""
+
+    lanes: int
+    length: int
+
+
+@dataclass(frozen=True)
+class Episodes:
+    """A `Trajectory` with one whole episode in each of its `count` columns."""
+
+    lanes: int
+    count: int
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The `Results` of each member of a population, all on the same episodes.
+
+    Every array of the policy has a leading axis of `members`.
+    """
+
+    lanes: int
+    members: int
+    episodes: int
+
+
+Plan: TypeAlias = Steps | Episodes | Scores
+
+_CARRY_AT = 2**20
+
+
+class Clock(NamedTuple):
+    """How far a run has come. Steps take two 32-bit counters, since runs can pass 2^31."""
+
+    budget: Tensor
+    iteration: Tensor = 0
+    high: Tensor = 0
+    low: Tensor = 0
+
+    @classmethod
+    def at(cls, steps: int, budget: int, iteration: int = 0) -> Clock:
+        return cls(float(budget), iteration, *divmod(steps, _CARRY_AT))
+
+    @property
+    def steps(self) -> Tensor:
+        """Environment steps so far, as a float."""
+        return self.high * float(_CARRY_AT) + self.low
+
+    @property
+    def remaining(self) -> Tensor:
+        """The share of the budget that is left."""
+        return 1.0 - self.steps / self.budget
+
+    def tick(self, steps: Tensor) -> Clock:
+        """Return the clock after one more iteration of `steps` steps."""
+        carried, low = divmod(self.low + steps, _CARRY_AT)
+        return Clock(self.budget, self.iteration + 1, self.high + carried, low)
+
+    def before(self, other: Clock) -> Tensor:
+        return (self.high < other.high) | ((self.high == other.high) & (self.low < other.low))

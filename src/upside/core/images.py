@@ -1,0 +1,76 @@
+"""Recognising images in a space, and bringing them to bytes with the channels last."""
+
+from __future__ import annotations
+
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from upside.core.errors import UsageError
+from upside.core.experience import Tensor
+from upside.core.protocols import Perception
+
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+
+
+def _image_axes(shape: tuple[int, ...]) -> tuple[int, int]:
+    """Return the axes of height and width. A fourth axis is a stack of frames, and comes first."""
+    if len(shape) == 2:
+        return 0, 1
+    first, middle, last = shape[-3:]
+    channels_first = first < last and last > 4 and first != middle
+    height = len(shape) - 3 + channels_first
+    return height, height + 1
+
+
+def is_image(space: Any) -> bool:
+    """Bytes of at least 5 × 5, or floats of at least 24 × 24 that run from 0 to 1 or to 255."""
+    if not isinstance(space, spaces.Box) or not 2 <= len(space.shape) <= 4:
+        return False
+    side = min(space.shape[axis] for axis in _image_axes(space.shape))
+    if space.dtype == np.uint8:
+        return side >= 5
+    full_range = (space.low == 0).all() and any((space.high == top).all() for top in (1, 255))
+    return side >= 24 and bool(full_range)
+
+
+def _area_weights(old: int, new: int) -> np.ndarray:
+    """Return the matrix that averages the old pixels under each new one."""
+    edges, pixels = np.linspace(0, old, new + 1)[:, None], np.arange(old)
+    overlap = np.minimum(edges[1:], pixels + 1) - np.maximum(edges[:-1], pixels)
+    return (overlap.clip(0) * new / old).astype(np.float32)
+
+
+class ImageFormat:
+    """The conversion of one image space, as array operations that NumPy and JAX both run."""
+
+    def __init__(self, space: spaces.Box, perception: Perception) -> None:
+        if len(perception.resize) > 2:
+            raise UsageError(f"resize takes height,width or one size, not {perception.resize}")
+        axes = _image_axes(space.shape)
+        self._order = (*axes, *(axis for axis in range(len(space.shape)) if axis not in axes))
+        height, width, *rest = (space.shape[axis] for axis in self._order)
+        self._grey = perception.grayscale and rest[-1:] == [3]
+        self._gain = 1.0 if space.dtype == np.uint8 else 255 / float(space.high.max())
+        size = (perception.resize * 2)[:2] or (height, width)
+        self._resize = size != (height, width)
+        self._rows, self._columns = _area_weights(height, size[0]), _area_weights(width, size[1])
+        self._exact = space.dtype == np.uint8 and not (self._grey or self._resize)
+        self.shape = (*size, int(np.prod(rest)) // (3 if self._grey else 1))
+
+    def __call__(self, image: Tensor, xp: ModuleType) -> Tensor:
+        image = image.transpose(self._order)
+        if not self._exact:
+            image = image.astype(np.float32)
+            height, width = image.shape[:2]
+            if self._resize:
+                image = self._rows @ image.reshape(height, -1)
+            if self._grey:
+                image = image.reshape(-1, 3) @ _LUMA
+            if self._resize:
+                planes = image.reshape(self.shape[0], width, -1).transpose(2, 0, 1)
+                image = (planes @ self._columns.T).transpose(1, 2, 0)
+            image = xp.clip(image * self._gain + 0.5, 0, 255)
+        return image.astype(np.uint8, copy=False).reshape(self.shape)

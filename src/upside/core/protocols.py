@@ -1,0 +1,114 @@
+"""The interfaces between environments, policies and algorithms."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, Self, TypeVar
+
+from upside.core.experience import Clock, Percept, Plan, Tensor
+from upside.core.settings import Settings, setting
+from upside.core.spec import Spec
+
+Metrics = dict[str, Tensor]
+State = TypeVar("State")
+
+
+class Outcome(NamedTuple):
+    """What one step of a compiled environment gives."""
+
+    observation: Any
+    reward: Tensor
+    terminated: Tensor
+    truncated: Tensor = False
+
+
+class Env(Protocol):
+    """One copy of an environment, as pure JAX functions. It never resets itself.
+
+    It may also have `max_episode_steps`, and `action_masks(state)`.
+    """
+
+    observation_space: Any
+    action_space: Any
+
+    def reset(self, key: Tensor) -> tuple[Any, Any]:
+        """Return the first state and its observation."""
+
+    def step(self, state: Any, action: Any, key: Tensor) -> tuple[Any, Outcome]:
+        """Return the next state and what came of the action."""
+
+
+class Policy(Protocol):
+    """A pytree of arrays that acts in one lane.
+
+    The carry is a float32 vector: recurrent memory, a command, or nothing. Chance enters only
+    through `noise`, `Spec.noise_size` uniform numbers; all at ½ they give the likeliest action.
+    """
+
+    def initial_carry(self, noise: Tensor) -> Tensor:
+        """Return the carry at the start of an episode, given one uniform number."""
+
+    def __call__(self, carry: Tensor, percept: Percept, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the next carry and the encoded action."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Perception(Settings):
+    """What happens between the environment and the network. It is saved with the policy."""
+
+    grayscale: bool = setting(False, "Turn colour images grey.")
+    resize: tuple[int, ...] = setting((), "Scale images to height,width, or to a square.", least=1)
+    frame_stack: int = setting(1, "Show the network this many latest observations.", least=1)
+    action_repeat: int = setting(1, "Hold each action this long; that counts as one step.", least=1)
+    drop_keys: tuple[str, ...] = setting((), "Observation keys to ignore, such as a line of text.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Algorithm(Perception, ABC, Generic[State]):
+    """A way to learn. Its fields are its settings, and it never calls an environment."""
+
+    name: ClassVar[str]
+    default_steps: ClassVar[int] = 500_000
+
+    n_envs: int = setting(16, "Copies of the environment that run side by side.", least=1)
+    deterministic: bool | None = setting(
+        None, "Whether the agent takes its likeliest action; none: unless sampling scores higher."
+    )
+
+    def with_lanes(self, lanes: int) -> Self:
+        """Adapt to an environment that comes with a fixed number of copies."""
+        return self.replace(n_envs=lanes)
+
+    @abstractmethod
+    def plan(self, spec: Spec) -> Plan:
+        """Say what experience an iteration needs, or refuse a task that does not fit."""
+
+    @abstractmethod
+    def init(self, spec: Spec, key: Tensor) -> State:
+        """Return the untrained state, a pytree of arrays."""
+
+    @abstractmethod
+    def policy(self, state: State) -> Policy:
+        """Return the policy to evaluate and save."""
+
+    def behaviour(self, state: State, clock: Clock) -> Policy:
+        """Return the policy that gathers the next experience."""
+        return self.policy(state)
+
+    @abstractmethod
+    def learn(
+        self, state: State, experience: Any, clock: Clock, key: Tensor
+    ) -> tuple[State, Metrics]:
+        """Improve on the state. The clock stands where it did before this experience."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class NeuralAlgorithm(Algorithm[State]):
+    """An algorithm whose policy is an encoder followed by dense layers."""
+
+    net_arch: tuple[int, ...] = setting((64, 64), "Widths of the hidden layers.", least=1)
+    activation: Literal["tanh", "relu"] = setting("tanh", "Activation of the hidden layers.")
+    normalize: bool = setting(True, "Standardise observations by their running statistics.")
+    encoder: Callable[..., Any] | None = setting(None, "Your own Equinox encoder: file.py:Name.")

@@ -1,0 +1,111 @@
+"""Walking, storing and rebuilding nested Gymnasium spaces."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from upside.core.errors import UsageError, unknown
+from upside.core.spec import Path
+
+_LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def field_name(root: str, path: Path) -> str:
+    """Write a path as the Python expression that reads it."""
+    return root + "".join(f"[{key!r}]" for key in path)
+
+
+def _children(space: Any) -> list[tuple[Any, Space[Any]]]:
+    if isinstance(space, spaces.Dict):
+        return sorted(space.spaces.items(), key=lambda item: str(item[0]))
+    return list(enumerate(space.spaces))
+
+
+def leaves(space: Any, root: str, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Yield each plain space with its path, keys sorted. Refuse other kinds by name."""
+    if isinstance(space, _LEAVES):
+        yield path, space
+    elif isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, child in _children(space):
+            yield from leaves(child, root, (*path, key))
+    else:
+        droppable = root == "observation" and path and isinstance(path[-1], str)
+        raise UsageError(
+            f"{field_name(root, path)} is a {type(space).__name__} space, which is not supported. "
+            "Use Gymnasium's Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of "
+            "them" + (f", or leave it out with the setting drop_keys={path[-1]}" * bool(droppable))
+        )
+
+
+def assemble(space: Any, leaf: Callable[[], Any]) -> Any:
+    """Build a member of a nested space from its leaves, taken in the order of `leaves`."""
+    if isinstance(space, spaces.Dict):
+        return {key: assemble(child, leaf) for key, child in _children(space)}
+    if isinstance(space, spaces.Tuple):
+        return tuple(assemble(child, leaf) for child in space.spaces)
+    return leaf()
+
+
+def without(space: Space[Any], keys: tuple[str, ...]) -> Space[Any]:
+    """Return the space less the named Dict entries, at any depth."""
+    seen: set[str] = set()
+
+    def prune(space: Space[Any]) -> Space[Any]:
+        if isinstance(space, spaces.Dict):
+            seen.update(map(str, space.spaces))
+            return spaces.Dict({k: prune(v) for k, v in space.spaces.items() if k not in keys})
+        if isinstance(space, spaces.Tuple):
+            return spaces.Tuple([prune(child) for child in space.spaces])
+        return space
+
+    pruned = prune(space)
+    for key in set(keys) - seen:
+        raise unknown("observation key", key, sorted(seen), "" if seen else "It has no keys.")
+    return pruned
+
+
+def to_json(space: Any) -> dict[str, Any]:
+    """Describe a supported space with plain data."""
+    if isinstance(space, spaces.Dict):
+        return {"Dict": [[key, to_json(child)] for key, child in _children(space)]}
+    if isinstance(space, spaces.Tuple):
+        return {"Tuple": [to_json(child) for child in space.spaces]}
+    if isinstance(space, spaces.MultiBinary):
+        return {"MultiBinary": list(space.shape)}
+    dtype = space.dtype.name
+    if isinstance(space, spaces.Discrete):
+        return {"Discrete": [int(space.n), int(space.start), dtype]}
+    if isinstance(space, spaces.MultiDiscrete):
+        return {"MultiDiscrete": [space.nvec.tolist(), space.start.tolist(), dtype]}
+    return {"Box": [_bound(space.low), _bound(space.high), list(space.shape), dtype]}
+
+
+def from_json(data: dict[str, Any]) -> Space[Any]:
+    """Invert `to_json`."""
+    match next(iter(data.items())):
+        case "Dict", items:
+            return spaces.Dict({key: from_json(child) for key, child in items})
+        case "Tuple", items:
+            return spaces.Tuple([from_json(child) for child in items])
+        case "MultiBinary", shape:
+            return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
+        case "Discrete", [count, start, dtype]:
+            return spaces.Discrete(count, start=start, dtype=dtype)
+        case "MultiDiscrete", [counts, start, dtype]:
+            return spaces.MultiDiscrete(counts, start=start, dtype=dtype)
+        case "Box", [low, high, shape, dtype]:
+            low, high = (np.resize(np.array(b, object).astype(dtype), shape) for b in (low, high))
+            return spaces.Box(low, high, tuple(shape), dtype)
+    raise ValueError(f"not a space: {data}")
+
+
+def _bound(bound: np.ndarray) -> list[Any]:
+    """List a bound's values, or just one if all are equal. JSON has no infinity, so that is text."""
+    flat = bound.ravel()
+    values = flat[:1] if (flat == flat[:1]).all() else flat
+    return [value if math.isfinite(value) else str(value) for value in values.tolist()]

@@ -1,0 +1,74 @@
+"""The shapes of a task: all that an algorithm knows about an environment."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+Path = tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class Part:
+    """One leaf of an observation space, as the network receives it."""
+
+    path: Path
+    kind: Literal["numbers", "categories", "image"]
+    shape: tuple[int, ...]  # an image's is (height, width, channels)
+    counts: tuple[int, ...] = ()  # the number of values of each category
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Spec:
+    """The layout of encoded observations and actions.
+
+    An observation is one float32 vector (all numbers, then all categories) and a byte array for
+    each image. Stacked frames are joined along the last axis of each, oldest first. An action is
+    one float32 vector: an index for each choice, then the dials, where ±1 is a bounded dial's range.
+    """
+
+    parts: tuple[Part, ...]
+    frames: int
+    choices: tuple[int, ...]  # the number of options of each discrete component
+    bounded: tuple[bool, ...]  # for each dial, whether both of its ends are finite
+    limit: int  # no episode is longer
+
+    @property
+    def numbers(self) -> int:
+        return sum(part.size for part in self.parts if part.kind == "numbers")
+
+    @property
+    def categories(self) -> tuple[int, ...]:
+        return tuple(count for part in self.parts for count in part.counts)
+
+    @property
+    def vector_size(self) -> int:
+        return (self.numbers + len(self.categories)) * self.frames
+
+    @property
+    def images(self) -> tuple[tuple[int, ...], ...]:
+        shapes = (part.shape for part in self.parts if part.kind == "image")
+        return tuple((height, width, channels * self.frames) for height, width, channels in shapes)
+
+    @property
+    def options(self) -> int:
+        """The length of a mask: every option of every choice."""
+        return sum(self.choices)
+
+    @property
+    def dials(self) -> int:
+        return len(self.bounded)
+
+    @property
+    def action_size(self) -> int:
+        return len(self.choices) + self.dials
+
+    @property
+    def noise_size(self) -> int:
+        """Uniform numbers that a policy gets a step: a row a choice, one a dial, and a spare."""
+        return len(self.choices) * max(self.choices, default=0) + self.dials + 1

@@ -1,0 +1,45 @@
+"""Messages between the trainer and a worker that it started."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import select
+import socket
+import time
+from collections.abc import Callable
+from typing import Any
+
+_SPIN_SECONDS = 0.002
+_CHECK_MILLISECONDS = 100
+
+
+class Channel:
+    """One end of a socket pair. Waking a sleeping process costs several steps, so it spins first."""
+
+    def __init__(self, end: socket.socket, peer_alive: Callable[[], bool] = lambda: True) -> None:
+        self.socket, self._peer_alive = end, peer_alive
+        self._poller = select.poll()
+        self._poller.register(end, select.POLLIN)
+
+    def send(self, message: Any) -> None:
+        data = pickle.dumps(message)
+        self.socket.sendall(len(data).to_bytes(8, "little") + data)
+
+    def receive(self) -> Any:
+        """Return the next message, or raise EOFError once the other side is gone."""
+        deadline = time.perf_counter() + _SPIN_SECONDS
+        while not self._poller.poll(0) and time.perf_counter() < deadline:
+            os.sched_yield()
+        while not self._poller.poll(_CHECK_MILLISECONDS):
+            if not self._peer_alive():  # a child of its own can keep the socket open
+                raise EOFError
+        return pickle.loads(self._read(int.from_bytes(self._read(8), "little")))
+
+    def _read(self, size: int) -> bytes:
+        data = b""
+        while len(data) < size:
+            if not (more := self.socket.recv(size - len(data))):
+                raise EOFError
+            data += more
+        return data

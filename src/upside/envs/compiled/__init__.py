@@ -1,0 +1,1 @@
+"""Environments written in JAX, so that a whole training loop compiles."""

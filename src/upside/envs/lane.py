@@ -1,0 +1,210 @@
+"""One running copy of a Python environment: checking what it returns, and writing it down."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from upside.core.codec import DEFAULT_LIMIT, Codec, delayed
+from upside.core.errors import EnvironmentFault
+from upside.core.observations import BadValue, not_finite
+from upside.core.reports import Episode
+from upside.core.sensor import Sensor, find_mask
+from upside.envs.board import NO_SEED, Board
+from upside.envs.figures import Figures
+
+
+def env_name(env: Any) -> str:
+    return type(getattr(env, "unwrapped", env)).__name__
+
+
+def _describe(result: Any) -> str:
+    return f"{len(result)} values" if isinstance(result, tuple) else f"a {type(result).__name__}"
+
+
+def unpack_reset(result: Any) -> tuple[Any, Mapping[str, Any]]:
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+        raise BadValue(
+            f"{_describe(result)}, not the pair (observation, info) with a dict for info"
+        )
+    return result
+
+
+def unpack_step(result: Any) -> tuple[Any, Any, Any, Any, Mapping[str, Any]]:
+    if not (isinstance(result, tuple | list) and len(result) == 5):
+        raise BadValue(
+            f"{_describe(result)}, not Gymnasium's five: "
+            "observation, reward, terminated, truncated, info"
+        )
+    if type(result[4]) is not dict and not isinstance(result[4], Mapping):
+        raise BadValue(f"{_describe(result[4])} as info, not a dict")
+    return result  # type: ignore[return-value]
+
+
+def fault(name: str, method: str, error: Exception, where: str) -> EnvironmentFault:
+    """Say what an environment did wrong, and when."""
+    if isinstance(error, BadValue):
+        return EnvironmentFault(f"{name}.{method}() returned {error} ({where}).")
+    failure = EnvironmentFault(
+        f"{name}.{method}() raised {type(error).__name__}: {error} ({where})."
+    )
+    failure.__cause__ = error
+    return failure
+
+
+def _scalar(value: Any, what: str) -> float:
+    array = np.asarray(value)
+    if array.size != 1 or array.dtype.kind not in "fiub":
+        raise BadValue(f"a {what} that is not one number: {value!r:.60}")
+    return float(array.item())
+
+
+class Lane:
+    """Keeps one row of the board, whoever steps the environment."""
+
+    def __init__(self, index: int, codec: Codec, board: Board) -> None:
+        self.index, self.codec, self.board = index, codec, board
+        vector, images, mask, *_ = board.percept
+        self.sensor = Sensor(codec, vector[index], [image[index] for image in images], mask[index])
+        self.mask_method: Callable[[], Any] | None = None
+        self.mask_source: str | None = None
+        self.observation: Any = None
+        self.info: Mapping[str, Any] = {}
+        self.reward = 0.0  # the latest, at full precision
+        self.steps = 0  # the environment's own, in this episode
+
+    def begin(self, seed: int, observation: Any, info: Mapping[str, Any]) -> None:
+        """Start an episode from what `reset` returned."""
+        self.steps = self._decisions = 0
+        self._total = self._unpaid = 0.0
+        self._figures = Figures()
+        self.look(observation, info, over=False)
+        self.sensor.see(observation, first=True)
+        board, index = self.board, self.index
+        board.percept.reward[index] = board.percept.elapsed[index] = 0
+        board.seed[index], board.next_seed[index], board.running[index] = seed, NO_SEED, True
+
+    def absorb(self, result: Any) -> bool:
+        """Take in what one `step` returned, and say whether the episode is over."""
+        observation, reward, terminated, truncated, info = unpack_step(result)
+        if not isinstance(reward, float):
+            reward = float(reward) if type(reward) is int else _scalar(reward, "reward")
+        if not math.isfinite(reward):
+            raise BadValue(f"{not_finite(reward)} reward")
+        if type(terminated) is not bool or type(truncated) is not bool:
+            terminated = bool(_scalar(terminated, "terminated flag"))
+            truncated = bool(_scalar(truncated, "truncated flag"))
+        self._cut = self.steps >= self.codec.limit and not (terminated or truncated)
+        self._terminated, self._over = terminated, terminated or truncated or self._cut
+        self._unpaid += float(reward)
+        if info:
+            self._figures.add(info)
+        self.look(observation, info, self._over)
+        return self._over
+
+    def publish(self) -> Episode | None:
+        """Write the outcome of one action, and return the episode if that finished it."""
+        board, index, codec = self.board, self.index, self.codec
+        self.sensor.see(self.observation, first=False)
+        reward, terminated, self._unpaid = self._unpaid, self._terminated, 0.0
+        self.reward = reward
+        self._total += reward
+        self._decisions += 1
+        if codec.delay_rewards:
+            reward, terminated = delayed(self._total, terminated, self._over)
+        board.percept.reward[index], board.percept.elapsed[index] = reward, self._decisions
+        board.learning_reward[index] = codec.rewards(reward, self._decisions, terminated)
+        board.terminated[index], board.truncated[index] = terminated, self._over and not terminated
+        if not self._over:
+            return None
+        board.running[index] = False
+        vector, images, *rest = board.percept
+        last_vector, last_images, *last_rest = board.final
+        for last, now in zip(
+            (last_vector, *last_images, *last_rest), (vector, *images, *rest), strict=True
+        ):
+            last[index] = now[index]
+        cut = self._cut and codec.limit == DEFAULT_LIMIT
+        return Episode(index, self._total, self._decisions, cut, self._figures.summary())
+
+    def where(self, action: Any) -> str:
+        shown = action.tolist() if isinstance(action, np.ndarray | np.generic) else action
+        return f"lane {self.index}, step {self.steps} of its episode, action {shown!r:.80}"
+
+    def look(self, observation: Any, info: Mapping[str, Any], over: bool) -> None:
+        """Note an observation, and write its mask."""
+        self.observation, self.info = observation, info
+        if self.sensor.mask.size:
+            # After a true ending nothing is chosen, and the method may not expect to be asked.
+            method = None if over and self._terminated else self.mask_method
+            mask, source = find_mask(observation, info, method)
+            self.sensor.allow(mask, over)
+            self.mask_source = source or self.mask_source
+
+
+class EnvLane(Lane):
+    """A lane with an environment of its own, made when it is first needed."""
+
+    def __init__(self, index: int, codec: Codec, board: Board, make: Callable[[], Any]) -> None:
+        super().__init__(index, codec, board)
+        self._make = make
+        self.env: Any = None
+
+    def reset(self, seed: int) -> None:
+        if self.env is None:
+            self.env = self._make()
+            if self.env.has_wrapper_attr("action_masks"):
+                method = self.env.get_wrapper_attr("action_masks")
+                self.mask_method = method if callable(method) else None
+        try:
+            self.begin(seed, *unpack_reset(self.env.reset(seed=seed)))
+        except Exception as error:
+            failure = fault(env_name(self.env), "reset", error, f"lane {self.index}, seed {seed}")
+            raise failure from failure.__cause__
+
+    def step(self, action: Any) -> Episode | None:
+        """Take an action, repeating it as long as that is asked for and it stays legal."""
+        try:
+            self.steps += 1
+            over = self.absorb(self.env.step(action))
+            for _ in range(self.codec.perception.action_repeat - 1):
+                encoded, actions = self.board.action[self.index], self.codec.actions
+                if over or not actions.allows(self.sensor.mask, encoded):
+                    break
+                self.steps += 1
+                over = self.absorb(self.env.step(actions.members(encoded[None])[0]))
+            return self.publish()
+        except Exception as error:
+            failure = fault(env_name(self.env), "step", error, self.where(action))
+            raise failure from failure.__cause__
+
+
+class LaneGroup:
+    """The lanes of one board that this process steps."""
+
+    def __init__(self, rows: range, codec: Codec, board: Board, make: Callable[[], Any]) -> None:
+        self.lanes = [EnvLane(index, codec, board, make) for index in rows]
+        self._codec, self._board, self._rows = codec, board, slice(rows.start, rows.stop)
+
+    def advance(self) -> list[Episode]:
+        """Do what the board asks of each lane, and return the episodes that finished."""
+        board, rows, finished = self._board, self._rows, []
+        actions = self._codec.actions.members(board.action[rows])
+        orders = board.running[rows].tolist(), board.next_seed[rows].tolist()
+        for lane, action, running, seed in zip(self.lanes, actions, *orders, strict=True):
+            if running:
+                if (episode := lane.step(action)) is None:
+                    continue
+                finished.append(episode)
+            if seed != NO_SEED:
+                lane.reset(seed)
+        return finished
+
+    def close(self) -> None:
+        for lane in self.lanes:
+            if lane.env is not None:
+                lane.env.close()
+                lane.env = None

@@ -1,0 +1,76 @@
+"""Lanes of plain Gymnasium environments, shared between this process and its workers."""
+
+from __future__ import annotations
+
+import itertools
+import mmap
+import tempfile
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+from upside.core.codec import Codec
+from upside.core.reports import Episode
+from upside.envs.board import Board
+from upside.envs.lane import Lane, LaneGroup
+
+if TYPE_CHECKING:
+    from upside.envs.crew import Crew
+
+
+class Lanes(Protocol):
+    """Environments that do what their board asks."""
+
+    board: Board
+    independent: bool  # whether one lane can start an episode while others are in theirs
+
+    @property
+    def local(self) -> Sequence[Lane]:
+        """The lanes in this process."""
+
+    def restart(self) -> None:
+        """Abandon every episode, so that each lane's next one comes from its `next_seed`."""
+
+    def advance(self) -> list[Episode]:
+        """Step or start each lane once, and return the episodes that finished, by lane."""
+
+    def close(self) -> None: ...
+
+
+class Pool:
+    """Each process steps a share of the lanes. Which one does has no effect on the results."""
+
+    independent = True
+
+    def __init__(
+        self, lanes: int, codec: Codec, make: Callable[[], Any], crew: Crew | None = None
+    ) -> None:
+        self._workers = crew.ready() if crew else []
+        processes = len(self._workers) + 1
+        edges = [lanes * share // processes for share in range(processes + 1)]
+        ours, *theirs = itertools.starmap(range, itertools.pairwise(edges))
+        memory = None
+        if crew and self._workers:
+            self._number, crew.boards = crew.boards, crew.boards + 1
+            # The file has no name, so nothing is left behind however the run ends.
+            with tempfile.TemporaryFile() as file:
+                file.truncate(Board.size(codec.spec, lanes))
+                memory = mmap.mmap(file.fileno(), 0)
+                for worker, rows in zip(self._workers, theirs, strict=True):
+                    worker.send((lanes, rows), file.fileno())
+        self.board = Board(codec.spec, lanes, memory)
+        self._group = LaneGroup(ours, codec, self.board, make)
+        self.local = self._group.lanes
+
+    def restart(self) -> None:
+        self.board.clear()
+
+    def advance(self) -> list[Episode]:
+        for worker in self._workers:
+            worker.send(self._number)
+        finished = self._group.advance()
+        for worker in self._workers:
+            finished += worker.receive()
+        return finished
+
+    def close(self) -> None:
+        self._group.close()

@@ -1,0 +1,105 @@
+"""A little random play before training: what a step costs, and the scale of what comes back."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from upside.core.codec import Codec, RewardScale
+from upside.core.reports import Episode
+from upside.core.seeds import Purpose, SeedStream
+from upside.envs.board import NO_SEED
+from upside.envs.pool import Lanes, Pool
+
+_STEPS = 200
+
+
+class Cost(NamedTuple):
+    """What random play takes."""
+
+    wall: float  # seconds a step
+    processor: float  # of those, the seconds that this process was busy
+    length: float  # steps an episode, as far as the probe saw
+
+
+def random_play(lanes: Lanes, codec: Codec) -> Iterator[list[Episode]]:
+    """Advance the lanes without end, always from the same seeds, yielding what finishes."""
+    board, rng = lanes.board, np.random.default_rng(0)
+    seeds = map(SeedStream.of(0, Purpose.SELECTION).at, itertools.count())
+    lanes.restart()
+    while True:
+        for lane in range(board.lanes):
+            if board.next_seed[lane] == NO_SEED:
+                board.next_seed[lane] = next(seeds)
+            if board.running[lane]:
+                board.action[lane] = codec.actions.sample(board.percept.mask[lane], rng)
+        yield lanes.advance()
+
+
+def fingerprint(make: Callable[[], Any], codec: Codec, steps: int = 16) -> str:
+    """Digest a new environment's first steps. Equal environments that obey seeds give the same."""
+    digest = hashlib.sha256()
+    with contextlib.closing(Pool(1, codec, make)) as pool:
+        for _ in itertools.islice(random_play(pool, codec), steps):
+            digest.update(pool.board.bytes.data)
+    return digest.hexdigest()
+
+
+def calibrate(open_lanes: Callable[[Codec], Lanes], codec: Codec) -> tuple[Codec, Cost]:
+    """Return the codec with its scales and the mask's source filled in, and the cost of a step."""
+    # Until the scales are known, a vast unit lets any finite number through the cast to float32.
+    blind = dataclasses.replace(
+        codec, origin=(0.0,), unit=(1e300,), rewards=RewardScale(unit=1e300)
+    )
+    numbers, rewards, lengths, timings = [], [], [], []
+    with contextlib.closing(open_lanes(blind)) as lanes:
+        play = random_play(lanes, blind)
+        next(play)
+        # An offset is taken off the rewards only once it is known how long episodes last.
+        while len(rewards) < _STEPS or (len(lengths) < 2 and _offset(rewards[:_STEPS])):
+            stepping = [lane for lane in lanes.local if lanes.board.running[lane.index]]
+            numbers += [
+                codec.observations.numbers(lane.observation).astype(float) for lane in stepping
+            ]
+            start = time.perf_counter(), time.thread_time()
+            lengths += [episode.length for episode in next(play)]
+            timings.append((time.perf_counter() - start[0], time.thread_time() - start[1]))
+            rewards += [lane.reward for lane in stepping]
+        source = next((lane.mask_source for lane in lanes.local if lane.mask_source), None)
+    origin, unit = _number_scales(np.array(numbers[: 10 * _STEPS]))
+    scale = RewardScale() if codec.delay_rewards else _reward_scale(np.array(rewards), lengths)
+    calibrated = dataclasses.replace(
+        codec, mask_source=source, origin=origin, unit=unit, rewards=scale
+    )
+    return calibrated, Cost(*np.median(timings, axis=0), len(rewards) / max(len(lengths), 1))
+
+
+def _number_scales(samples: np.ndarray) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Return an origin and a unit for each number, or nothing if none is extreme."""
+    centre, spread = np.median(samples, axis=0), np.ptp(samples, axis=0)
+    origin = np.where(abs(centre) > 100 * np.where(spread > 0, spread, 1), centre, 0)
+    unit = np.where((spread > 100) | ((spread > 0) & (spread < 1e-4)), spread / 4, 1)
+    if (origin == 0).all() and (unit == 1).all():
+        return (), ()
+    return tuple(origin.tolist()), tuple(unit.tolist())
+
+
+def _offset(rewards: Any) -> float:
+    """Return the mean reward if it dwarfs their variation, and otherwise zero."""
+    mean = float(np.mean(rewards))
+    return mean if 0 < 3 * np.ptp(rewards) < abs(mean) else 0.0
+
+
+def _reward_scale(rewards: np.ndarray, lengths: list[int]) -> RewardScale:
+    # Where episodes differ in length, an offset is the price or the prize of a step.
+    offset = _offset(rewards) if len(set(lengths)) == 1 else 0.0
+    size = float(abs(rewards - offset).max())
+    unit = size if size > 1e6 or 0 < size < 1e-6 else 1.0
+    return RewardScale(offset, lengths[0] if offset else 0, unit)

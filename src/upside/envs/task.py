@@ -1,0 +1,218 @@
+"""An opened environment: its codec, and lanes of it on request."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, Self
+
+import gymnasium as gym
+import psutil
+
+from upside.core.codec import DEFAULT_LIMIT, Codec
+from upside.core.errors import UsageError
+from upside.core.options import EnvOptions
+from upside.core.protocols import Env, Perception
+from upside.core.spaces import to_json, without
+from upside.envs.crew import Crew
+from upside.envs.lane import env_name
+from upside.envs.pool import Lanes, Pool
+from upside.envs.probe import Cost, calibrate, fingerprint
+from upside.envs.source import Source
+from upside.envs.vector import VectorLanes, is_vector, lane_count
+
+_ROUND_TRIP = 60e-6  # seconds that a worker adds to each vector step
+_WORTH_STARTING = 1.0  # seconds of stepping
+_MOST_WAITING_PROCESSES = 16
+
+
+class _Borrowed(gym.Wrapper):
+    """The user's own instance, which stays open when we are done with it."""
+
+    def close(self) -> None:
+        pass
+
+
+def _is_compiled(env: Any) -> bool:
+    """Whether this follows the `Env` protocol: its `reset` takes a key."""
+    code = getattr(getattr(env, "reset", None), "__code__", None)
+    positional = code is not None and code.co_argcount == 2 and not env.reset.__defaults__
+    return positional and not isinstance(env, gym.Env)
+
+
+def _declared_limit(env: Any) -> int | None:
+    inner = env
+    while isinstance(inner, gym.Wrapper):
+        if isinstance(inner, gym.wrappers.TimeLimit):
+            return int(inner._max_episode_steps)
+        inner = inner.env
+    if not isinstance(env, gym.Env) and getattr(env, "max_episode_steps", None):
+        return int(env.max_episode_steps)
+    return getattr(getattr(env, "spec", None), "max_episode_steps", None)
+
+
+def cores() -> int:
+    process = psutil.Process()
+    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+
+
+class Task(contextlib.AbstractContextManager):
+    """Owns every environment and process that it makes, and closes them."""
+
+    def __init__(
+        self,
+        source: Source,
+        perception: Perception,
+        options: EnvOptions,
+        delay_rewards: bool = False,
+    ) -> None:
+        self.source, self._options = source, options
+        self.compiled: Env | None = None  # set where the user's environment is a compiled one
+        self.fixed_lanes: int | None = None  # set where we cannot make copies
+        self.cost = Cost(0.0, 0.0, 0.0)
+        self.notes: list[str] = []
+        self._vector: Any = None
+        self._crew: Crew | None = None
+        self._closing = contextlib.ExitStack()
+        with self._closing:
+            env = source.make() if source.make else source.instance
+            self.codec = self._describe(env, perception, delay_rewards)
+            self.make = self._maker(env)
+            self._closing = self._closing.pop_all()
+
+    def _describe(self, env: Any, perception: Perception, delay_rewards: bool) -> Codec:
+        if not (isinstance(env, gym.Env) or is_vector(env) or _is_compiled(env)):
+            raise UsageError(
+                f"{self.source.name} gave a {type(env).__module__}.{type(env).__name__}, "
+                "which is not a Gymnasium environment. Subclass gymnasium.Env."
+            )
+        found = []
+        for name in ("observation_space", "action_space"):
+            found.append(getattr(env, f"single_{name}", getattr(env, name, None)))
+            if found[-1] is None:
+                raise UsageError(f"{env_name(env)} has no {name}")
+        limit = self._options.max_episode_steps or _declared_limit(env) or DEFAULT_LIMIT
+        seen = Perception(**{name: getattr(perception, name) for name in Perception().values()})
+        codec = Codec(without(found[0], seen.drop_keys), found[1], seen, limit, delay_rewards)
+        _ = codec.spec  # refuses unsupported spaces
+        return codec
+
+    def _maker(self, env: Any) -> Callable[[], Any]:
+        """Return a function that makes an environment for one lane."""
+        if is_vector(env):
+            if self.codec.perception.action_repeat > 1:
+                raise UsageError("action_repeat needs separate copies, not a vector environment")
+            self._vector, self.fixed_lanes = env, lane_count(env)
+            if self.source.make:
+                self._closing.callback(env.close)
+            return lambda: env
+        if _is_compiled(env):
+            from upside.envs.compiled.adapter import AsGymnasium  # loads JAX
+
+            self.compiled = env
+            return functools.partial(AsGymnasium, env)
+        self._registered = (
+            {env.spec.id: gym.registry[env.spec.id]}
+            if env.spec and env.spec.id in gym.registry
+            else {}
+        )
+        if self.source.id:
+            env.close()
+        elif self.source.make:
+            other = self.source.make()
+            if other.unwrapped is env.unwrapped:  # such as `lambda: env`
+                return self._copier(env)
+            env.close()
+            other.close()
+        return self.source.make or self._copier(env)
+
+    def _copier(self, env: gym.Env[Any, Any]) -> Callable[[], Any]:
+        """Copy an instance for each lane if copies are faithful, and otherwise use it alone."""
+        borrowed = functools.partial(_Borrowed, env)
+        try:
+            twin = copy.deepcopy(env)
+        except Exception:
+            faithful = False
+        else:
+            # An EzPickle is rebuilt from its arguments, without any change that was made since.
+            faithful = not isinstance(env.unwrapped, gym.utils.EzPickle) or (
+                fingerprint(borrowed, self.codec) == fingerprint(lambda: twin, self.codec)
+                and _plain_attributes(twin) == _plain_attributes(env)
+            )
+        if faithful:
+            return functools.partial(copy.deepcopy, env)
+        self.fixed_lanes = 1
+        self.notes.append(
+            f"This instance of {env_name(env)} cannot be copied faithfully, so it runs alone. "
+            "Give a function that makes one, and many copies will run side by side."
+        )
+        return borrowed
+
+    def measure(self) -> Codec:
+        """Probe a Python environment for its cost, and return the codec fitted to its scales."""
+        if self.compiled is not None:
+            return self.codec
+        fitted, self.cost = calibrate(functools.partial(self._open, 1), self.codec)
+        return fitted
+
+    def adopt(self, codec: Codec) -> None:
+        """Perceive the environment as a trained policy does, if their spaces agree."""
+        ours = self.codec
+        for kind, same in (
+            ("observation", ours.spec.parts == codec.spec.parts),
+            ("action", to_json(ours.action_space) == to_json(codec.action_space)),
+        ):
+            if not same:
+                theirs, own = (getattr(each, f"{kind}_space") for each in (codec, ours))
+                raise UsageError(
+                    f"the agent was trained with the {kind} space {theirs}, but {self.source.name} has {own}"
+                )
+        self.codec = dataclasses.replace(codec, limit=ours.limit)
+
+    @property
+    def is_vector(self) -> bool:
+        return self._vector is not None
+
+    def hire(self, lanes: int, steps: int) -> int:
+        """Start the workers that pay for about this many steps, and say how many."""
+        count = self._options.workers
+        if self.fixed_lanes or self.compiled or os.name != "posix":
+            return 0
+        if count is None:
+            wall, processor, _ = self.cost
+            mostly_waits = wall > 1e-3 and processor < wall / 3
+            count = (_MOST_WAITING_PROCESSES if mostly_waits else cores()) - 1
+            count = min(count, int(wall * lanes / (2 * _ROUND_TRIP)))
+            count *= wall * steps > _WORTH_STARTING
+        self._crew = Crew(min(count, lanes - 1), self.make, self.codec, self._registered)
+        self._closing.callback(self._crew.close)
+        return len(self._crew)
+
+    def lanes(self, count: int) -> Lanes:
+        """Open lanes: `count` of them, or the number that the environment fixes."""
+        lanes = self._open(count, self.codec)
+        self._closing.callback(lanes.close)
+        if self._crew is not None and self._crew.refusal:
+            self.notes.append(f"One process steps {self.source.name}: {self._crew.refusal}.")
+            self._crew = None
+        return lanes
+
+    def _open(self, count: int, codec: Codec) -> Lanes:
+        if self._vector is not None:
+            return VectorLanes(self._vector, codec)
+        return Pool(self.fixed_lanes or count, codec, self.make, self._crew)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: Any) -> None:
+        self._closing.close()
+
+
+def _plain_attributes(env: gym.Env[Any, Any]) -> dict[str, Any]:
+    plain = bool | int | float | str
+    return {name: value for name, value in vars(env.unwrapped).items() if isinstance(value, plain)}

@@ -1,0 +1,146 @@
+"""A ready-made vector environment as lanes, in any of the three autoreset modes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+
+from upside.core.codec import MASK_KEY, Codec
+from upside.core.reports import Episode
+from upside.envs.board import NO_SEED, Board
+from upside.envs.lane import Lane, env_name, fault, unpack_reset, unpack_step
+
+
+def is_vector(env: Any) -> bool:
+    return hasattr(env, "single_action_space") or _is_envpool(env)
+
+
+def _is_envpool(env: Any) -> bool:
+    return hasattr(env, "async_reset") and hasattr(env, "all_env_ids")
+
+
+def lane_count(env: Any) -> int:
+    return len(env) if _is_envpool(env) else int(env.num_envs)
+
+
+def _row(batch: Any, index: int) -> Any:
+    """Take one lane's share of a nested batch of observations."""
+    if isinstance(batch, Mapping):
+        return {key: _row(value, index) for key, value in batch.items()}
+    if isinstance(batch, tuple) and not isinstance(batch[0], str):
+        return tuple(_row(value, index) for value in batch)
+    return batch[index]
+
+
+def _info_row(infos: Mapping[str, Any], index: int, lanes: int) -> dict[str, Any]:
+    """Take one lane's `info`. The entry "_name" flags the lanes that have "name"."""
+    row = {}
+    for key, value in infos.items():
+        flags = infos.get(f"_{key}")
+        if str(key).startswith("_") or (flags is not None and not flags[index]):
+            continue
+        if isinstance(value, Mapping):
+            row[key] = _info_row(value, index, lanes)
+        elif np.shape(value)[:1] == (lanes,):
+            row[key] = value[index]
+    return row
+
+
+class VectorLanes:
+    """Gives the same transitions in every mode. A lane is not `running` on a filler step.
+
+    No lane of a vector environment can wait or restart alone. So they all
+    restart together, and a lane that has no episode to play takes throwaway legal actions.
+    """
+
+    independent = False
+
+    def __init__(self, env: Any, codec: Codec) -> None:
+        self._env, self._codec, count = env, codec, lane_count(env)
+        self.board = Board(codec.spec, count)
+        self.local = [Lane(index, codec, self.board) for index in range(count)]
+        mode = getattr(env, "metadata", {}).get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        inner = getattr(env, "unwrapped", env)
+        # Gymnasium's own classes write their mode into metadata that their instances share.
+        self._of_copies = isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
+        self._mode = AutoresetMode(inner.autoreset_mode if self._of_copies else mode)
+        self._has_method = self._of_copies and all(inner.call("has_wrapper_attr", "action_masks"))
+        self._started = False
+        self._rng = np.random.default_rng(0)
+
+    def restart(self) -> None:
+        self.board.clear()
+        self._started = False
+
+    def advance(self) -> list[Episode]:
+        stepping = self._started
+        self._where = "in a vector environment"
+        try:
+            return self._step() if stepping else self._reset()
+        except Exception as error:
+            failure = fault(
+                env_name(self._env), "step" if stepping else "reset", error, self._where
+            )
+            raise failure from failure.__cause__
+
+    def _reset(self) -> list[Episode]:
+        seeds = np.maximum(self.board.next_seed, 0).tolist()
+        seeding = {} if _is_envpool(self._env) else {"seed": seeds if self._of_copies else seeds[0]}
+        starts = self._rows(*unpack_reset(self._env.reset(**seeding)))
+        self._started = True
+        for lane, start in zip(self.local, starts, strict=True):
+            self._begin(lane, *start)
+        return []
+
+    def _step(self) -> list[Episode]:
+        board, actions = self.board, self._codec.actions
+        for index in np.flatnonzero(~board.running):
+            board.action[index] = actions.sample(board.percept.mask[index], self._rng)
+        observations, rewards, terminated, truncated, infos = unpack_step(
+            self._env.step(actions.decode(board.action))
+        )
+        ended = np.logical_or(terminated, truncated)
+        rows, finished = self._rows(observations, infos), []
+        for lane, (observation, info) in zip(self.local, rows, strict=True):
+            index = lane.index
+            if board.running[index]:
+                if ended[index] and self._mode is AutoresetMode.SAME_STEP:
+                    observation, info = infos["final_obs"][index], info.get("final_info", {})
+                lane.steps += 1
+                self._where = lane.where(actions.members(board.action[index, None])[0])
+                flags = bool(terminated[index]), bool(truncated[index])
+                lane.absorb((observation, rewards[index], *flags, info))
+                if episode := lane.publish():
+                    finished.append(episode)
+
+        if self._mode is AutoresetMode.DISABLED and ended.any():
+            rows = self._rows(*unpack_reset(self._env.reset(options={"reset_mask": ended})))
+        awaiting_start = ended & (self._mode is AutoresetMode.NEXT_STEP)
+        # After a cut of ours the environment plays on, and the next episode starts from there.
+        for index in np.flatnonzero(~board.running & ~awaiting_start):
+            self._begin(self.local[index], *rows[index])
+        return finished
+
+    def _rows(
+        self, observations: Any, infos: Mapping[str, Any]
+    ) -> list[tuple[Any, dict[str, Any]]]:
+        count = len(self.local)
+        rows = [(_row(observations, i), _info_row(infos, i, count)) for i in range(count)]
+        if self._has_method:
+            for (_, info), mask in zip(rows, self._env.unwrapped.call("action_masks"), strict=True):
+                info.setdefault(MASK_KEY, mask)
+        return rows
+
+    def _begin(self, lane: Lane, observation: Any, info: dict[str, Any]) -> None:
+        seed = int(self.board.next_seed[lane.index])
+        if seed != NO_SEED:
+            self._where = f"lane {lane.index}, at the start of an episode"
+            lane.begin(seed, observation, info)
+        else:
+            lane.look(observation, info, over=False)
+
+    def close(self) -> None:
+        """Leave the environment open: it belongs to whoever made it."""

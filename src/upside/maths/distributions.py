@@ -1,0 +1,82 @@
+"""One distribution for every action space: a categorical a choice, times a normal a dial."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from upside.core.spec import Spec
+
+ILLEGAL = -1e9  # finite, so that 0 × log 0 is 0 in entropies and gradients
+_HALF_LOG_TAU = 0.5 * math.log(math.tau)
+
+
+def option_table(
+    scores: Float[Array, "*batch options"], mask: Bool[Array, "*batch options"], spec: Spec
+) -> Float[Array, "*batch choices widest"]:
+    """Give each choice a row, in which illegal and missing options score `ILLEGAL`."""
+    scores, counts = jnp.where(mask, scores, ILLEGAL), np.array(spec.choices, int)
+    widest = max(spec.choices, default=1)
+    if (counts == widest).all():
+        return scores.reshape(*scores.shape[:-1], len(counts), widest)
+    exists = np.arange(widest) < counts[:, None]
+    places = (np.cumsum(counts) - counts)[:, None] + np.arange(widest) * exists
+    return jnp.where(exists, scores[..., places], ILLEGAL)
+
+
+def pick(
+    table: Float[Array, "*batch choices widest"], action: Float[Array, "*batch action"]
+) -> Float[Array, "*batch choices"]:
+    """Return the entry of each row that the action chose."""
+    chosen = action[..., : table.shape[-2], None] == jnp.arange(table.shape[-1])
+    return jnp.where(chosen, table, 0).sum(-1)
+
+
+def normal_noise(uniform: Float[Array, "..."]) -> Float[Array, "..."]:
+    """Turn uniform numbers into standard normal ones."""
+    return math.sqrt(2) * jax.lax.erf_inv(2 * uniform - 1)
+
+
+class Distribution(NamedTuple):
+    """Independent components of an action."""
+
+    logits: Float[Array, "*batch choices widest"]
+    mean: Float[Array, "*batch dials"]
+    log_std: Float[Array, "*#batch dials"]
+
+    @classmethod
+    def of(cls, outputs: Array, log_std: Array, mask: Array, spec: Spec) -> Distribution:
+        """Read a network's outputs: a logit for each option, then a mean for each dial."""
+        logits = option_table(outputs[..., : spec.options], mask, spec)
+        return cls(logits, outputs[..., spec.options :], log_std)
+
+    def sample(self, noise: Float[Array, "*batch noise"]) -> Float[Array, "*batch action"]:
+        """Draw by the Gumbel-max rule and the inverse normal, so that ½ gives the mode."""
+        split = math.prod(self.logits.shape[-2:])
+        gumbel = -jnp.log(-jnp.log(noise[..., :split])).reshape(self.logits.shape)
+        indices = (self.logits + gumbel).argmax(-1).astype(jnp.float32)
+        spread = jnp.exp(self.log_std) * normal_noise(noise[..., split:-1])
+        return jnp.concatenate([indices, self.mean + spread], axis=-1)
+
+    def log_prob(self, action: Float[Array, "*batch action"]) -> Float[Array, "*batch"]:
+        chosen = pick(jax.nn.log_softmax(self.logits), action)
+        deviation = (action[..., chosen.shape[-1] :] - self.mean) * jnp.exp(-self.log_std)
+        return chosen.sum(-1) - (0.5 * deviation**2 + self.log_std + _HALF_LOG_TAU).sum(-1)
+
+    def entropy(self) -> Float[Array, "*batch"]:
+        log_probs = jax.nn.log_softmax(self.logits)
+        discrete = -(jnp.exp(log_probs) * log_probs).sum((-2, -1))
+        return discrete + (self.log_std + 0.5 + _HALF_LOG_TAU).sum(-1)
+
+
+def random_action(spec: Spec, mask: Array, noise: Array) -> Float[Array, "action"]:
+    """Draw uniformly from the legal options and the bounded dials, normally for the others."""
+    flat = Distribution.of(jnp.zeros(spec.options + spec.dials), jnp.zeros(spec.dials), mask, spec)
+    choices, dials = jnp.split(flat.sample(noise), [len(spec.choices)])
+    uniform = 2 * noise[-1 - spec.dials : -1] - 1
+    return jnp.concatenate([choices, jnp.where(np.array(spec.bounded, bool), uniform, dials)])

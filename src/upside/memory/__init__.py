@@ -1,0 +1,1 @@
+"""Stores of past experience, held in fixed-size arrays."""

@@ -1,0 +1,1 @@
+"""Layers, encoders and the heads that algorithms put on them."""

@@ -1,0 +1,158 @@
+"""The stochastic policy and the state value that the policy-gradient family shares."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from upside.core.experience import Percept, Trajectory
+from upside.core.protocols import NeuralAlgorithm, State
+from upside.core.settings import setting
+from upside.core.spec import Spec
+from upside.maths.distributions import Distribution
+from upside.maths.moments import Moments
+from upside.maths.returns import generalised_advantage
+from upside.networks.encoder import Encoder
+from upside.networks.layers import MLP, Initialiser, replace
+
+_RETURNS_REMEMBERED = 20_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActorSettings(NeuralAlgorithm[State]):
+    """The settings of an `Actor`."""
+
+    log_std_init: float = setting(-0.5, "Log of the starting spread of continuous actions.")
+    memory: bool = setting(False, "Remember earlier observations of the episode, in a GRU.")
+    memory_size: int = setting(64, "Width of the GRU.", least=1)
+    sequence_length: int = setting(16, "Steps that the memory's gradient reaches back.", least=1)
+
+    @property
+    def unroll(self) -> int:
+        """The number of consecutive steps that learning must keep together."""
+        return self.sequence_length if self.memory else 1
+
+
+class Actor(eqx.Module):
+    """Encoder, optional memory, and a head that gives the distribution of actions."""
+
+    encoder: Encoder
+    cell: eqx.nn.GRUCell | None
+    head: MLP
+    log_std: Float[Array, "dials"]
+    spec: Spec = eqx.field(static=True)
+    size: int = eqx.field(static=True)  # of the features
+
+    def __init__(self, settings: ActorSettings[Any], spec: Spec, draw: Initialiser) -> None:
+        self.encoder, self.spec = Encoder(settings, spec, draw), spec
+        inputs, memory = self.encoder.size, settings.memory_size * settings.memory
+        self.cell = eqx.nn.GRUCell(inputs, memory, key=draw.key()) if memory else None
+        self.size = inputs + memory
+        widths = (self.size, *settings.net_arch, spec.options + spec.dials)
+        self.head = MLP(widths, settings.activation, draw, last_gain=0.01)
+        self.log_std = jnp.full(spec.dials, settings.log_std_init, jnp.float32)
+
+    def initial_carry(self, noise: Array) -> Array:
+        return jnp.zeros(self.size - self.encoder.size)
+
+    def __call__(self, carry: Array, percept: Percept, noise: Array) -> tuple[Array, Array]:
+        carry, features = self.perceive(carry, percept)
+        return carry, self.distribution(features, percept.mask).sample(noise)
+
+    def distribution(self, features: Array, mask: Array) -> Distribution:
+        return Distribution.of(self.head(features), self.log_std, mask, self.spec)
+
+    def perceive(self, carry: Array, percept: Percept) -> tuple[Array, Array]:
+        """Return the next carry and the features, for independent steps."""
+        encoded = self.encoder(percept)
+        carry = self._remember(carry, encoded)
+        return carry, jnp.concatenate([encoded, carry], axis=-1)
+
+    def perceive_sequences(self, carry: Array, percept: Percept) -> Float[Array, "B L size"]:
+        """Return features for [B, L] runs of steps, with the gradient flowing along each run."""
+        encoded = self.encoder(percept)
+        if self.cell is None:
+            return encoded
+
+        def step(carry: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+            encoded, elapsed = inputs
+            carry = self._remember(jnp.where(elapsed[:, None] == 0, 0, carry), encoded)
+            return carry, carry
+
+        _, carries = jax.lax.scan(step, carry[:, 0], (encoded.swapaxes(0, 1), percept.elapsed.T))
+        return jnp.concatenate([encoded, carries.swapaxes(0, 1)], axis=-1)
+
+    def _remember(self, carry: Array, encoded: Array) -> Array:
+        if self.cell is None:
+            return carry
+        return jnp.vectorize(self.cell.__call__, signature="(i),(h)->(h)")(encoded, carry)
+
+    def observe(self, trajectory: Trajectory) -> Actor:
+        return replace(self, encoder=self.encoder.observe(trajectory.percept, trajectory.valid))
+
+
+class Critic(eqx.Module):
+    """A state value. Its head predicts standardised returns, so rewards may have any scale."""
+
+    head: MLP
+    returns: Moments
+
+    def __init__(self, settings: NeuralAlgorithm[Any], inputs: int, draw: Initialiser) -> None:
+        self.head = MLP((inputs, *settings.net_arch, 1), settings.activation, draw, last_gain=0.0)
+        self.returns = Moments.empty()
+
+    def __call__(self, features: Array) -> Array:
+        return self.returns.mean + self.returns.std * self.head(features)[..., 0]
+
+    def error(self, features: Array, targets: Array) -> Array:
+        """Return the squared error, in standard deviations of the returns."""
+        return (self.head(features)[..., 0] - self.returns.standardise(targets)) ** 2
+
+    def observe(self, targets: Array, valid: Array) -> Critic:
+        latest = Moments.of(targets, valid)
+        return replace(self, returns=self.returns.merge(latest, _RETURNS_REMEMBERED))
+
+
+class Appraisal(NamedTuple):
+    """What the networks make of each step of a window."""
+
+    log_prob: Array
+    advantage: Array
+    target: Array  # for the critic
+
+
+class ActorCritic(NamedTuple):
+    """The two heads, which share the actor's encoder and memory."""
+
+    actor: Actor
+    critic: Critic
+
+    @classmethod
+    def create(cls, settings: ActorSettings[Any], spec: Spec, key: Array) -> ActorCritic:
+        draw = Initialiser(key)
+        actor = Actor(settings, spec, draw)
+        return cls(actor, Critic(settings, actor.size, draw))
+
+    def appraise(self, window: Trajectory, gamma: float, gae_lambda: float) -> Appraisal:
+        """Score a window in one batch, with the weights and statistics that acted in it."""
+
+        def score(steps: Trajectory) -> tuple[Array, Array, Array]:
+            carry, features = self.actor.perceive(steps.carry, steps.percept)
+            _, next_features = self.actor.perceive(carry, steps.next_percept)
+            log_prob = self.actor.distribution(features, steps.percept.mask).log_prob(steps.action)
+            return log_prob, self.critic(features), self.critic(next_features)
+
+        # The activations of a whole window of images would not fit in the cache, or in memory.
+        log_prob, value, next_value = (
+            jax.lax.map(score, window) if self.actor.spec.images else score(window)
+        )
+        ended = window.truncated | ~window.valid
+        advantage = generalised_advantage(
+            window.reward, value, next_value, window.terminated, ended, gamma, gae_lambda
+        )
+        return Appraisal(log_prob, advantage, advantage + value)

@@ -1,0 +1,161 @@
+"""From a percept to one vector of features."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from upside.core.errors import UsageError
+from upside.core.experience import Percept
+from upside.core.protocols import NeuralAlgorithm
+from upside.core.spec import Path, Spec
+from upside.maths.moments import Moments
+from upside.networks.layers import ConvNet, Initialiser, replace
+
+_CLIP = 10.0  # standard deviations
+_WIDEST_ONE_HOT = 1024
+_EMBEDDING = 32
+
+
+class Normaliser(eqx.Module):
+    """Running statistics of each number, and of each channel of each image."""
+
+    numbers: Moments
+    images: tuple[Moments, ...]
+    spec: Spec = eqx.field(static=True)
+
+    @classmethod
+    def empty(cls, spec: Spec) -> Normaliser:
+        channels = tuple(Moments.empty(shape[-1]) for shape in spec.images)
+        return cls(Moments.empty(spec.numbers), channels, spec)
+
+    def frames(self, vector: Array) -> Float[Array, "*batch frames values"]:
+        spec = self.spec
+        return vector.reshape(*vector.shape[:-1], spec.frames, spec.vector_size // spec.frames)
+
+    def observe(self, percept: Percept, valid: Bool[Array, "T lanes"]) -> Normaliser:
+        newest = self.frames(percept.vector)[..., -1, : self.spec.numbers]
+        images = []
+        for moments, image in zip(self.images, percept.images, strict=True):
+            every = -(-len(image) // 4)  # four steps of every lane are pixels enough
+            pixels = image[::every] / 255
+            used = jnp.broadcast_to(valid[::every, :, None, None], pixels.shape[:-1])
+            images.append(moments.merge(Moments.of(pixels, used)))
+        return Normaliser(self.numbers.merge(Moments.of(newest, valid)), tuple(images), self.spec)
+
+    def __call__(self, percept: Percept) -> tuple[Array, Array, list[Array]]:
+        """Return standardised numbers and category indices, by frame, and standardised images."""
+        numbers, indices = jnp.split(self.frames(percept.vector), [self.spec.numbers], axis=-1)
+        images = [
+            moments.standardise(image / 255).clip(-_CLIP, _CLIP)
+            for moments, image in zip(self.images, percept.images, strict=True)
+        ]
+        return self.numbers.standardise(numbers).clip(-_CLIP, _CLIP), indices.astype(int), images
+
+
+class StandardFeatures(eqx.Module):
+    """Numbers as they are, categories one-hot or embedded, and a `ConvNet` for each image."""
+
+    embeddings: tuple[Array | None, ...]
+    convnets: tuple[ConvNet, ...]
+    spec: Spec = eqx.field(static=True)
+
+    def __init__(self, spec: Spec, draw: Initialiser) -> None:
+        self.embeddings = tuple(
+            draw.normal(count, _EMBEDDING) / 4 if count > _WIDEST_ONE_HOT else None
+            for count in spec.categories
+        )
+        self.convnets = tuple(ConvNet(shape, draw) for shape in spec.images)
+        self.spec = spec
+
+    def __call__(self, numbers: Array, indices: Array, images: list[Array]) -> Array:
+        batch, pieces = numbers.shape[:-2], [numbers]
+        counts = self.spec.categories
+        # One comparison makes every one-hot, however many categories there are.
+        small = [i for i, table in enumerate(self.embeddings) if table is None]
+        if small:
+            owners = jnp.array([i for i in small for _ in range(counts[i])])
+            values = jnp.array([value for i in small for value in range(counts[i])])
+            spread = indices if len(counts) == 1 else indices[..., owners]
+            pieces.append((spread == values).astype(jnp.float32))
+        pieces += [t[indices[..., i]] for i, t in enumerate(self.embeddings) if t is not None]
+        pieces += [net(image) for net, image in zip(self.convnets, images, strict=True)]
+        return jnp.concatenate([piece.reshape(*batch, -1) for piece in pieces if piece.size], -1)
+
+
+class CustomFeatures(eqx.Module):
+    """A user's module, which sees one observation, nested as its space is."""
+
+    weights: Any
+    skeleton: Any = eqx.field(static=True)
+    spec: Spec = eqx.field(static=True)
+
+    def __init__(self, make: Callable[..., Any], spec: Spec, draw: Initialiser) -> None:
+        example = _nested(spec, *Normaliser.empty(spec)(blank_percept(spec)))
+        self.weights, self.skeleton = eqx.partition(make(example, key=draw.key()), eqx.is_array)
+        self.spec = spec
+        if not all(map(eqx.is_inexact_array, jax.tree.leaves(self.weights))):
+            raise UsageError("the encoder's arrays must all be floats; make other fields static")
+
+    def __call__(self, numbers: Array, indices: Array, images: list[Array]) -> Array:
+        if numbers.ndim > 2:
+            return jax.vmap(self.__call__)(numbers, indices, images)
+        module = eqx.combine(self.weights, self.skeleton)
+        return jnp.ravel(module(_nested(self.spec, numbers, indices, images)))
+
+
+def _nested(spec: Spec, numbers: Array, indices: Array, images: list[Array]) -> Any:
+    """Rebuild one observation, with a leading axis of frames where they are stacked."""
+    rest, pictures = {"numbers": numbers, "categories": indices}, iter(images)
+    values: dict[Path, Array] = {}
+    for part in spec.parts:
+        if part.kind == "image":
+            values[part.path] = next(pictures)
+        else:
+            value, rest[part.kind] = jnp.split(rest[part.kind], [part.size], axis=-1)
+            values[part.path] = value.reshape((spec.frames,) * (spec.frames > 1) + part.shape)
+
+    def below(prefix: Path) -> Any:
+        if prefix in values:
+            return values[prefix]
+        depth = len(prefix)
+        children = {p[depth]: below(p[: depth + 1]) for p in values if p[:depth] == prefix}
+        return tuple(children.values()) if list(children) == [*range(len(children))] else children
+
+    return below(())
+
+
+def blank_percept(spec: Spec) -> Percept:
+    """Return one percept of the right shapes and types."""
+    images = tuple(jnp.zeros(shape, jnp.uint8) for shape in spec.images)
+    mask = jnp.ones(spec.options, bool)
+    return Percept(jnp.zeros(spec.vector_size), images, mask, jnp.zeros(()), jnp.zeros((), int))
+
+
+class Encoder(eqx.Module):
+    """The normaliser and the features. Gradients do not reach the statistics."""
+
+    normaliser: Normaliser
+    features: StandardFeatures | CustomFeatures
+    size: int = eqx.field(static=True)
+    adapts: bool = eqx.field(static=True)
+
+    def __init__(self, settings: NeuralAlgorithm[Any], spec: Spec, draw: Initialiser) -> None:
+        self.normaliser, self.adapts = Normaliser.empty(spec), settings.normalize
+        own = settings.encoder
+        self.features = CustomFeatures(own, spec, draw) if own else StandardFeatures(spec, draw)
+        self.size = len(self.features(*self.normaliser(blank_percept(spec))))
+
+    def __call__(self, percept: Percept) -> Float[Array, "*batch size"]:
+        return self.features(*self.normaliser(percept))
+
+    def observe(self, percept: Percept, valid: Bool[Array, "T lanes"]) -> Self:
+        """Return the encoder with these observations added to its statistics."""
+        if not self.adapts:
+            return self
+        return replace(self, normaliser=self.normaliser.observe(percept, valid))

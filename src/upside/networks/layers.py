@@ -1,0 +1,135 @@
+"""Dense and convolutional layers. All accept any leading batch axes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from upside.maths.distributions import normal_noise
+from upside.maths.noise import uniform_noise
+
+ACTIVATIONS = {"tanh": jnp.tanh, "relu": jax.nn.relu}
+
+Module = TypeVar("Module", bound=eqx.Module)
+
+
+def replace(module: Module, **fields: Any) -> Module:
+    """Return a copy of a module with other values in some of its fields."""
+    return eqx.tree_at(lambda m: [getattr(m, name) for name in fields], module, [*fields.values()])
+
+
+class Initialiser:
+    """Hands out starting weights from one key.
+
+    Drawing them with `jax.random` would add a Threefry kernel for each shape to every start-up.
+    """
+
+    def __init__(self, key: PRNGKeyArray) -> None:
+        self._seed = jax.random.bits(key) >> 1
+        self._draws: Iterator[int] = itertools.count()
+
+    def normal(self, *shape: int) -> Array:
+        seed = self._seed + next(self._draws)
+        return normal_noise(uniform_noise(seed, jnp.zeros((), int), math.prod(shape))).reshape(
+            shape
+        )
+
+    def key(self) -> PRNGKeyArray:
+        return jax.random.key(self._seed + next(self._draws))
+
+
+class Dense(eqx.Module):
+    weight: Float[Array, "inputs outputs"]
+    bias: Float[Array, "outputs"]
+
+    def __init__(self, inputs: int, outputs: int, draw: Initialiser, gain: float = 2**0.5) -> None:
+        # The entries have the spread of an orthogonal matrix of this gain.
+        self.weight = draw.normal(inputs, outputs) * (gain / math.sqrt(max(inputs, outputs)))
+        self.bias = jnp.zeros(outputs)
+
+    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+        rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) if x.ndim > 2 else x
+        return (rows @ self.weight + self.bias).reshape(*x.shape[:-1], len(self.bias))
+
+
+class MLP(eqx.Module):
+    """Dense layers of the given widths, with a linear last one."""
+
+    layers: tuple[Dense, ...]
+    activation: str = eqx.field(static=True)
+
+    def __init__(
+        self, widths: Sequence[int], activation: str, draw: Initialiser, last_gain: float
+    ) -> None:
+        *hidden, last = itertools.pairwise(widths)
+        self.layers = (*(Dense(*pair, draw) for pair in hidden), Dense(*last, draw, last_gain))
+        self.activation = activation
+
+    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+        for layer in self.layers[:-1]:
+            x = ACTIVATIONS[self.activation](layer(x))
+        return self.layers[-1](x)
+
+
+class Convolution(eqx.Module):
+    """Square windows of `span` × `span` tiles, each `stride` pixels wide, through a dense layer.
+
+    Inside a loop, XLA's own convolution trains some 25 times more slowly than this on a CPU.
+    """
+
+    dense: Dense
+    stride: int = eqx.field(static=True)
+    span: int = eqx.field(static=True)
+
+    def __init__(
+        self, inputs: int, outputs: int, stride: int, span: int, draw: Initialiser
+    ) -> None:
+        self.dense = Dense(inputs * (stride * span) ** 2, outputs, draw)
+        self.stride, self.span = stride, span
+
+    def side(self, pixels: int) -> int:
+        """Return the length of an output side."""
+        return -(-pixels // self.stride) - self.span + 1
+
+    def __call__(self, image: Float[Array, "B H W C"]) -> Float[Array, "B h w outputs"]:
+        batch, height, width, _ = image.shape
+        rows, columns, stride = self.side(height), self.side(width), self.stride
+        padded = jnp.pad(image, [(0, 0), (0, -height % stride), (0, -width % stride), (0, 0)])
+        tiles = padded.reshape(batch, rows + self.span - 1, stride, columns + self.span - 1, -1)
+        tiles = tiles.swapaxes(2, 3).reshape(*tiles.shape[:2], tiles.shape[3], -1)
+        offsets = itertools.product(range(self.span), repeat=2)
+        windows = [tiles[:, i : i + rows, j : j + columns] for i, j in offsets]
+        return self.dense(jnp.concatenate(windows, axis=-1))
+
+
+class ConvNet(eqx.Module):
+    """Convolutions chosen from the image's size. At 84 × 84 they are those of Mnih et al. 2015."""
+
+    layers: tuple[Convolution, ...]
+    dense: Dense
+
+    def __init__(self, shape: tuple[int, ...], draw: Initialiser) -> None:
+        height, width, channels = shape
+        layers: list[Convolution] = []
+        while not layers or layers[-1].stride > 1:
+            side = min(height, width)
+            stride = 4 if side >= 64 else 2 if side > 12 else 1
+            outputs = 64 if layers else 32 if side > 12 else 16
+            layer = Convolution(channels, outputs, stride, 2 if stride > 1 else min(3, side), draw)
+            height, width, channels = layer.side(height), layer.side(width), outputs
+            layers.append(layer)
+        self.layers = tuple(layers)
+        self.dense = Dense(height * width * channels, 256 if len(layers) > 1 else 64, draw)
+
+    def __call__(self, image: Float[Array, "*batch H W C"]) -> Float[Array, "*batch features"]:
+        x = image.reshape(-1, *image.shape[-3:])
+        for layer in self.layers:
+            x = jax.nn.relu(layer(x))
+        return jax.nn.relu(self.dense(x.reshape(*image.shape[:-3], -1)))

@@ -1,0 +1,264 @@
+"""A training run from start to verdict, as a generator of reports."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import time
+from collections.abc import Generator, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from upside.collect.compiled import CompiledCollector
+from upside.collect.host import HostCollector
+from upside.core.errors import Diverged, UsageError
+from upside.core.options import Options
+from upside.core.protocols import Algorithm, Env
+from upside.core.reports import Finished, Note, Progress, Report, Started, Verdict
+from upside.envs.compiled.classic import stand_in
+from upside.envs.source import Source, resolve
+from upside.envs.task import Task
+from upside.run.agent import Agent, settings_to_json
+from upside.run.cache import use_compilation_cache
+from upside.run.footprint import check_memory
+from upside.run.judge import Judge, evaluation_seeds, play_rule
+from upside.run.loop import CompiledLoop, HostLoop, Loop
+from upside.run.presets import Choice, choose
+from upside.run.verdict import Selector, affordable_episodes, pass_verdict
+from upside.store import trust
+from upside.store.files import write_json
+from upside.store.folder import POLICY, RESULT, RunFolder, summary_writer
+
+_ROWS, _LONGEST_ROW = 100, 200_000  # rows of metrics in a run, and steps in a row
+_RECENT_EPISODES = 32
+_JUDGING_LANES = 32
+
+
+def training(
+    env: Any, algorithm: str | Algorithm[Any], changes: Mapping[str, Any], options: Options
+) -> Generator[Report, None, None]:
+    """Train, yielding reports. The last is `Finished`. Closing the generator ends the run."""
+    folder = RunFolder(options.out) if options.out is not None else None
+    if folder:
+        folder.check_free()
+    if options.tensorboard:
+        if folder is None:
+            raise UsageError("tensorboard needs a folder to write to: give out as well")
+        summary_writer()
+    source = resolve(env, options)
+    choice = choose(algorithm, changes, source, options)
+    use_compilation_cache()
+    with Task(source, choice.algorithm, options, options.delay_rewards) as task:
+        choice.algorithm.plan(task.codec.spec)  # refuses spaces that do not fit, before the probe
+        task.codec = task.measure()
+        if options.baseline:
+            play_rule(task, options.baseline, evaluation_seeds(1))  # better to fail now than after
+        trainer = Trainer(task, choice, options, folder)
+        if folder:
+            folder.create(trainer.description())
+        yield from trainer.run()
+
+
+def _environment(source: Source, options: Options) -> dict[str, Any]:
+    """Describe how to open the environment again, where plain data can."""
+    reference, kwargs = source.reference, options.env_kwargs
+    try:
+        kwargs = json.loads(json.dumps(kwargs, allow_nan=False))
+    except (TypeError, ValueError):
+        reference = kwargs = None
+    limit = options.max_episode_steps
+    return {
+        "name": source.name,
+        "reference": reference,
+        "env_kwargs": kwargs,
+        "max_episode_steps": limit,
+    }
+
+
+class Trainer:
+    def __init__(
+        self, task: Task, choice: Choice, options: Options, folder: RunFolder | None
+    ) -> None:
+        self.task, self.options, self.folder = task, options, folder
+        self.algorithm, self.budget, self.preset = choice
+        spec = task.codec.spec
+        if task.fixed_lanes not in (None, self.algorithm.plan(spec).lanes):
+            self.algorithm = self.algorithm.with_lanes(task.fixed_lanes)
+            task.notes.append(f"n_envs is {task.fixed_lanes}, as the environment fixes it.")
+        self.lanes = self.algorithm.plan(spec).lanes
+        self.compiled = self._compiled_env()
+        self.workers = 0 if self.compiled else task.hire(self.lanes, self.budget)
+        check_memory(self.algorithm, spec)
+        self.history: list[dict[str, float]] = []
+        self.sampling = self.algorithm.deterministic is False
+        self._started = time.perf_counter()
+
+    def _compiled_env(self) -> Env | None:
+        source, options, seen = self.task.source, self.options, self.algorithm
+        if not options.compiled or seen.frame_stack > 1 or seen.action_repeat > 1:
+            return None
+        return self.task.compiled or (None if source.customised else stand_in(source.id))
+
+    def description(self) -> dict[str, Any]:
+        environment = _environment(self.task.source, self.options)
+        if environment["reference"]:
+            trust.remember(environment)
+        kept = ("seed", "until", "delay_rewards", "compiled", "eval_episodes", "tensorboard")
+        return {
+            "environment": environment,
+            "algorithm": self.algorithm.name,
+            "preset": self.preset,
+            "settings": settings_to_json(self.algorithm),
+            "options": {"steps": self.budget}
+            | {name: getattr(self.options, name) for name in kept},
+            "collector": "compiled" if self.compiled else "host",
+        }
+
+    def run(self) -> Iterator[Report]:
+        task, options = self.task, self.options
+        yield Started(
+            task.source.name,
+            self.algorithm.name,
+            self.preset,
+            self.budget,
+            self._collector_in_words(),
+            options.out,
+        )
+        self.loop = loop = self._open_loop()
+        untrained = loop.policy()
+        # Checks during training get lanes of their own, so that they change nothing in it.
+        training_lanes = loop.collector if isinstance(loop, HostLoop) else None
+        lanes = self.lanes if training_lanes else _JUDGING_LANES
+        self.judge = Judge(task, lanes, training_lanes if task.fixed_lanes else None)
+        self.selector = Selector(self.judge, options.seed)
+        with contextlib.closing(self.folder) if self.folder else contextlib.nullcontext():
+            try:
+                yield from self._train()
+            except BaseException as failure:
+                self._rescue(failure)
+                raise
+        agent = self._save()
+        self.judge.collector = self.judge.collector or training_lanes
+        verdict = self._judge(untrained)
+        if self.sampling == agent.deterministic:
+            agent = self._save()
+        agent.verdict = verdict
+        if self.folder:
+            timing = {"steps": loop.steps, "seconds": self._seconds()}
+            write_json(self.folder.path / RESULT, timing | verdict.to_json())
+        yield Finished(agent, verdict, loop.steps, self._seconds())
+
+    def _collector_in_words(self) -> str:
+        if self.compiled is None:
+            processes = f"{self.workers + 1} processes" if self.workers else "one process"
+            return f"{self.lanes} lane{'s' * (self.lanes > 1)} in {processes}"
+        if self.task.compiled is None:
+            return "a compiled copy, scored on Gymnasium's own"
+        return "compiled"
+
+    def _open_loop(self) -> Loop:
+        task, seed = self.task, self.options.seed
+        if self.compiled:
+            return CompiledLoop(
+                self.algorithm, CompiledCollector(self.compiled, task.codec), seed, self.budget
+            )
+        collector = HostCollector(task.lanes(self.lanes), task.codec.spec)
+        return HostLoop(self.algorithm, collector, seed, self.budget)
+
+    def _train(self) -> Iterator[Report]:
+        loop, until = self.loop, self.options.until
+        stride = max(1, min(self.budget // _ROWS, _LONGEST_ROW))
+        while loop.steps < self.budget:
+            while self.task.notes:
+                yield Note(self.task.notes.pop(0))
+            goal = min((loop.steps // stride + 1) * stride, self.budget)
+            loop.advance(goal)
+            if loop.steps >= goal:
+                self._log()
+            yield Progress(loop.steps, self._seconds(), self._recent("return"), dict(loop.phases))
+            if until is not None and loop.steps >= max(goal, self.selector.next_check):
+                start = time.perf_counter()
+                reached = self.selector.confirms(loop.policy(), self.sampling, until, loop.steps)
+                loop.phases["evaluation"] += time.perf_counter() - start
+                if reached:
+                    yield Note(f"Reached a mean return of {until:g} after {loop.steps:,} steps.")
+                    return
+        if until is not None:
+            yield Note(f"The budget ran out before a mean return of {until:g} was confirmed.")
+
+    def _log(self) -> None:
+        tally = self.loop.take_tally()
+        metrics = {name: float(value) for name, value in self.loop.metrics.items()}
+        if not all(map(math.isfinite, metrics.values())):
+            raise Diverged
+        row = {"steps": self.loop.steps, "seconds": self._seconds(), "episodes": tally.episodes}
+        if tally.episodes:
+            row |= {
+                "return": tally.returns / tally.episodes,
+                "length": tally.lengths / tally.episodes,
+            }
+        row |= metrics | {f"info/{name}": value for name, value in tally.figure_means().items()}
+        self.history.append(row)
+        if self.folder:
+            self.folder.log(row, self.options.tensorboard)
+
+    def _recent(self, name: str) -> float | None:
+        """Return the mean of a figure over the latest training episodes."""
+        total = episodes = 0.0
+        for row in reversed(self.history):
+            total, episodes = total + row.get(name, 0) * row["episodes"], episodes + row["episodes"]
+            if episodes >= _RECENT_EPISODES:
+                break
+        return total / episodes if episodes else None
+
+    def _judge(self, untrained: Any) -> Verdict:
+        task, policy = self.task, self.loop.policy()
+        length = self._recent("length") or task.codec.spec.limit
+        seconds_each = length * task.cost.wall / (self.workers + 1)
+        count = self.options.eval_episodes or affordable_episodes(seconds_each, self._seconds())
+        result = self.judge.play(policy, evaluation_seeds(count), self.sampling)
+        # Where the observation hides something, always taking the likeliest action can get stuck.
+        in_training = self._recent("return")
+        suspect = in_training is not None and result.interval[1] < in_training
+        if (
+            self.algorithm.deterministic is None
+            and suspect
+            and self.selector.sampling_is_better(policy, count)
+        ):
+            self.sampling = True
+            result = self.judge.play(policy, evaluation_seeds(count), True)
+        return pass_verdict(
+            task,
+            self.judge,
+            result,
+            untrained,
+            self.sampling,
+            self.options.baseline,
+            self.algorithm,
+            self.history,
+        )
+
+    def _save(self) -> Agent:
+        policy = self.loop.policy()
+        if not all(np.isfinite(array).all() for array in jax.tree.leaves(policy)):
+            raise Diverged
+        agent = Agent(self.algorithm, self.task.codec, policy, not self.sampling, self.loop.steps)
+        if self.folder:
+            agent.write(self.folder.path / POLICY)
+            agent.folder = self.folder.path
+        return agent
+
+    def _rescue(self, failure: BaseException) -> None:
+        """Keep the last good policy of a run that is ending early."""
+        if self.folder:
+            with contextlib.suppress(Exception):
+                self._save()
+                failure.add_note(
+                    f"The policy is saved up to step {self.loop.steps:,} in {self.options.out}."
+                )
+
+    def _seconds(self) -> float:
+        return time.perf_counter() - self._started

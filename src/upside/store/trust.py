@@ -1,0 +1,31 @@
+"""Which environment files and modules this user has named, and so may be imported unasked.
+
+The record lies outside the run, so a run from someone else cannot vouch for itself.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+
+def _marker(environment: dict[str, Any]) -> Path:
+    named = json.dumps([environment["reference"], environment["env_kwargs"]], sort_keys=True)
+    digest = hashlib.sha256(named.encode()).hexdigest()
+    return platformdirs.user_state_path("upside") / "trusted" / digest
+
+
+def remember(environment: dict[str, Any]) -> None:
+    with contextlib.suppress(OSError):  # without a home folder, the user names it again
+        _marker(environment).parent.mkdir(parents=True, exist_ok=True)
+        _marker(environment).touch()
+
+
+def is_trusted(environment: dict[str, Any]) -> bool:
+    plain_id = ":" not in environment["reference"] and not environment["env_kwargs"]
+    return plain_id or _marker(environment).exists()
