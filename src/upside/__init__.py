@@ -8,9 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from upside.algorithms.a2c import A2C as A2C
+    from upside.algorithms.dqn import DQN as DQN
+    from upside.algorithms.es import ES as ES
     from upside.algorithms.ppo import PPO as PPO
     from upside.algorithms.reinforce import REINFORCE as REINFORCE
+    from upside.algorithms.sac import SAC as SAC
     from upside.algorithms.udrl import UDRL as UDRL
+    from upside.algorithms.wann import WANN as WANN
     from upside.api import evaluate as evaluate
     from upside.api import train as train
     from upside.core.errors import EnvironmentFault as EnvironmentFault
@@ -29,6 +33,10 @@ _MODULES = {
     "algorithms.ppo": ["PPO"],
     "algorithms.reinforce": ["REINFORCE"],
     "algorithms.udrl": ["UDRL"],
+    "algorithms.dqn": ["DQN"],
+    "algorithms.sac": ["SAC"],
+    "algorithms.es": ["ES"],
+    "algorithms.wann": ["WANN"],
     "api": ["evaluate", "train"],
     "core.errors": ["EnvironmentFault", "UpsideError", "UsageError"],
     "core.options": ["EvaluationOptions", "Options"],

@@ -12,7 +12,11 @@ CLASS_NAMES = {
     "reinforce": "REINFORCE",
     "a2c": "A2C",
     "ppo": "PPO",
+    "dqn": "DQN",
+    "sac": "SAC",
     "udrl": "UDRL",
+    "es": "ES",
+    "wann": "WANN",
 }
 
 

@@ -31,17 +31,18 @@ class PPO(ActorSettings[State]):
 
     name = "ppo"
 
-    n_steps: int = setting(64, "Steps of each copy between updates.", least=1)
+    n_envs: int = setting(32, "Copies of the environment that run side by side.", least=1)
+    n_steps: int = setting(32, "Steps of each copy between updates.", least=1)
     batch_size: int = setting(256, "Steps in a minibatch.", least=1)
     n_epochs: int = setting(8, "Passes over each window.", least=1)
-    learning_rate: float = setting(1e-3, "Adam's step size.", above=0)
+    learning_rate: float = setting(2e-3, "Adam's step size.", above=0)
     lr_schedule: Literal["linear", "constant"] = setting("linear", "Whether it falls to zero.")
-    gamma: float = setting(0.99, "Discount.", least=0, most=1)
+    gamma: float = setting(0.995, "Discount.", least=0, most=1)
     gae_lambda: float = setting(
-        0.95, "From trusting the critic, 0, to the rewards, 1.", least=0, most=1
+        0.92, "From trusting the critic, 0, to the rewards, 1.", least=0, most=1
     )
     clip_range: float = setting(0.2, "How far an action's probability ratio may move.", above=0)
-    ent_coef: float = setting(0.01, "Weight of the entropy bonus.", least=0)
+    ent_coef: float = setting(0.005, "Weight of the entropy bonus.", least=0)
     vf_coef: float = setting(0.5, "Weight of the value loss.", least=0)
     max_grad_norm: float = setting(0.5, "Longest gradient allowed.", above=0)
 

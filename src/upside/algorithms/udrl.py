@@ -16,7 +16,7 @@ import optax
 from jaxtyping import Array, Float
 
 from upside.core.experience import Clock, Episodes, Percept, Trajectory
-from upside.core.protocols import Metrics, NeuralAlgorithm
+from upside.core.protocols import Activation, Metrics, NeuralAlgorithm
 from upside.core.settings import setting
 from upside.core.spec import Spec
 from upside.maths.descent import Descent
@@ -45,7 +45,11 @@ class Behaviour(eqx.Module):
     spec: Spec = eqx.field(static=True)
 
     def __init__(self, settings: UDRL, spec: Spec, draw: Initialiser) -> None:
-        self.encoder, self.spec, self.cap = Encoder(settings, spec, draw), spec, settings.max_return
+        self.encoder, self.spec, self.cap = (
+            Encoder(spec, draw, settings.normalize, settings.encoder),
+            spec,
+            settings.max_return,
+        )
         width, *rest = settings.net_arch or (64,)
         gated, size = settings.conditioning == "gated", self.encoder.size
         self.first = Dense(size if gated else 3 * (size + 1), width, draw)
@@ -103,7 +107,7 @@ class UDRL(NeuralAlgorithm[State]):
     name = "udrl"
     default_steps = 1_000_000
 
-    activation: Literal["tanh", "relu"] = setting("relu", "Activation of the hidden layers.")
+    activation: Activation = setting("relu", "Activation of the hidden layers.")
     n_episodes: int = setting(16, "Episodes played in each iteration.", least=1)
     buffer_size: int = setting(300, "Best episodes kept.", least=1)
     warmup_episodes: int = setting(32, "Random episodes before learning starts.", least=0)

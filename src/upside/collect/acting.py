@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
+from upside.core.errors import Diverged
 from upside.core.experience import Percept
 from upside.core.protocols import Policy
 from upside.core.spec import Spec
+from upside.envs.board import Board, fields_of, percept_of
 from upside.maths.distributions import random_action
 from upside.maths.noise import uniform_noise
 
@@ -44,32 +46,64 @@ def carry_size(policy: Policy, population: bool = False) -> int:
 
 
 @functools.lru_cache(maxsize=32)
-def _lanes_act(structure: Any, spec: Spec) -> tuple[Callable[..., Array], dict[bool, int]]:
-    def lanes_act(
-        arrays: list[Array], carry: Array, percept: Percept, seed: Array, members: Any
+def _board_act(structure: Any, spec: Spec, layout: np.dtype, population: bool) -> Any:
+    def board_act(
+        arrays: list[Array], sampling: Array, memory: Array, carry: Array | None
     ) -> Array:
-        policy = jax.tree.unflatten(structure, arrays)
+        policy, fields = jax.tree.unflatten(structure, arrays), fields_of(memory, layout)
+        seeds = jnp.where(sampling, fields["seed"], NO_NOISE)
+        carry = jnp.zeros((len(seeds), 0)) if carry is None else carry
 
-        def one(index: Any, *lane: Any) -> Array:
-            own = policy if index is None else member(policy, index)
-            return jnp.concatenate(act(own, spec, *lane))
+        def lane_act(index: Array, *lane: Any) -> Array:
+            return jnp.concatenate(
+                act(member(policy, index) if population else policy, spec, *lane)
+            )
 
-        return jax.vmap(one)(members, carry, percept, seed)
+        return jax.vmap(lane_act)(fields["member"], carry, percept_of(fields), seeds)
 
-    return jax.jit(lanes_act), {}
+    return jax.jit(board_act)
 
 
-def bind(policy: Policy, spec: Spec, population: bool = False) -> tuple[Callable[..., Array], int]:
-    """Return `act` for many lanes as one cheap call from Python, and the size of the carry.
+_carry_sizes: dict[Any, int] = {}
 
-    The call takes (carry, percept, seed, members) and gives `act`'s results side by side. Walking a
-    module's tree costs more than running a small network, so that is done once, here.
+
+class BoardPolicy:
+    """A policy that acts for every lane of a board, in one call that is cheap from Python.
+
+    Walking a module's tree, or handing JAX one more NumPy array, costs as much as running a small
+    network. So the tree is flattened once, and the board goes in as a single block of bytes.
     """
-    arrays, structure = jax.tree.flatten(policy)
-    function, sizes = _lanes_act(structure, spec)
-    if population not in sizes:
-        sizes[population] = carry_size(policy, population)
-    return functools.partial(function, arrays), sizes[population]
+
+    def __init__(
+        self,
+        policy: Policy,
+        spec: Spec,
+        board: Board,
+        sampling: bool = True,
+        population: bool = False,
+    ) -> None:
+        arrays, structure = jax.tree.flatten(policy)
+        function = _board_act(structure, spec, board.dtype, population)
+        self._act = functools.partial(function, arrays, _on_device(sampling), board.bytes)
+        self._action, self._continuous = board.action, bool(spec.dials)
+        shapes = structure, tuple(array.shape for array in arrays), population
+        if shapes not in _carry_sizes:
+            _carry_sizes[shapes] = carry_size(policy, population)
+        self.blank_carry = np.zeros((board.lanes, _carry_sizes[shapes]), np.float32)
+
+    def __call__(self, carry: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Write the actions on the board. Return the carries that they used, and the next."""
+        results = np.asarray(self._act(carry if carry.size else None))
+        actions, size = self._action.shape[1], carry.shape[1]
+        self._action[:] = results[:, :actions]
+        if self._continuous and not np.isfinite(self._action).all():
+            raise Diverged
+        return results[:, actions : actions + size], results[:, actions + size :]
+
+
+@functools.cache
+def _on_device(flag: bool) -> Array:
+    return jax.device_put(np.bool_(flag))
 
 
 class RandomPolicy(eqx.Module):

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from upside.collect.acting import NO_NOISE, bind
-from upside.core.errors import Diverged
+from upside.collect.acting import BoardPolicy
 from upside.core.experience import Episodes, Percept, Plan, Results, Steps, Trajectory
 from upside.core.protocols import Policy
 from upside.core.reports import Episode, Tally
 from upside.core.seeds import SeedStream
 from upside.core.spec import Spec
-from upside.envs.board import NO_SEED, percept_of
+from upside.envs.board import NO_SEED, fields_of, percept_of
 from upside.envs.pool import Lanes
 
 _USUAL_LIMIT = 1024
@@ -50,25 +49,25 @@ class HostCollector:
     def window(self, policy: Policy, length: int, stream: SeedStream) -> Trajectory:
         """Step every lane `length` times, going on from where the last window stopped."""
         board = self.lanes.board
-        act, size = bind(policy, self.spec)
+        act = BoardPolicy(policy, self.spec, board)
         if not self.under_way:
-            self._restart(size)
+            self._restart(act)
             self._deal(stream)
             self.lanes.advance()
             self.under_way = True
         log = np.empty((length + 1, len(board.bytes)), np.uint8)
-        carries = np.empty((length, board.lanes, size), np.float32)
+        carries = np.empty((length, *self.carry.shape), np.float32)
         log[0], endings = board.bytes, []
         for time_step in range(length):
             self._deal(stream)
-            carries[time_step], finished = self._tick(act, board.seed, None)
+            carries[time_step], finished = self._tick(act)
             log[time_step + 1] = board.bytes
             if finished:
                 self.tally.add(finished)
                 lanes = [episode.lane for episode in finished]
                 endings.append((time_step, lanes, _take(board.final, lanes)))
 
-        window = _transitions(log.view(board.dtype)[:, 0], carries, slice(None, -1), slice(1, None))
+        window = _transitions(fields_of(log, board.dtype), carries, slice(None, -1), slice(1, None))
         for time_step, lanes, final in endings:
             for array, rows in zip(_arrays(window.next_percept), _arrays(final), strict=True):
                 array[time_step, lanes] = rows
@@ -77,14 +76,14 @@ class HostCollector:
     def episodes(self, policy: Policy, seeds: np.ndarray) -> Trajectory:
         """Play one episode for each seed, and return them in columns."""
         board = self.lanes.board
-        act, size = bind(policy, self.spec)
+        act = BoardPolicy(policy, self.spec, board)
         log, carries, owners = [], [], []
-        for jobs, carry, finished in self._play(act, size, seeds, sampling=True):
+        for jobs, carry, finished in self._play(act, seeds):
             log.append(board.bytes.copy())
             carries.append(carry)
             owners.append(jobs.copy())
             self.tally.add(finished)
-        records = np.stack(log).view(board.dtype)[:, 0]
+        records = fields_of(np.stack(log), board.dtype)
         tick, lane = np.nonzero(records["running"][:-1])
         steps = _transitions(records, np.stack(carries)[1:], (tick, lane), (tick + 1, lane))
         place = steps.percept.elapsed, np.stack(owners)[tick, lane]
@@ -100,11 +99,10 @@ class HostCollector:
     def scores(self, population: Policy, members: int, seeds: np.ndarray) -> Results:
         """Play each member of a population on every seed."""
         board, count = self.lanes.board, members * len(seeds)
-        act, size = bind(population, self.spec, population=True)
+        act = BoardPolicy(population, self.spec, board, population=True)
         totals, lengths = np.zeros(count), np.zeros(count, np.int32)
         sums, lane_sums = (np.zeros((2, n, self.spec.vector_size)) for n in (count, board.lanes))
-        play = self._play(act, size, np.tile(seeds, members), sampling=True, each=len(seeds))
-        for jobs, _, finished in play:
+        for jobs, _, finished in self._play(act, seeds, members):
             self.tally.add(finished)
             for lane, total, length, *_ in finished:
                 job = jobs[lane]
@@ -118,37 +116,33 @@ class HostCollector:
 
     def evaluate(self, policy: Policy, seeds: np.ndarray, sampling: bool) -> list[Episode]:
         """Play one episode for each seed, to its end however long the others take."""
-        played = {}
-        for jobs, _, finished in self._play(*bind(policy, self.spec), seeds, sampling):
+        act, played = BoardPolicy(policy, self.spec, self.lanes.board, sampling), {}
+        for jobs, _, finished in self._play(act, seeds):
             played |= {jobs[episode.lane]: episode for episode in finished}
         return [played[job] for job in range(len(seeds))]
 
     def _play(
-        self, act: Callable[..., Any], size: int, seeds: np.ndarray, sampling: bool, each: int = 0
+        self, act: BoardPolicy, seeds: np.ndarray, members: int = 1
     ) -> Iterator[tuple[np.ndarray, np.ndarray, list[Episode]]]:
-        """Hand episodes to free lanes. After each step, yield lanes' jobs, carries and endings.
-
-        With `each`, that many consecutive jobs belong to one member of a population.
-        """
-        board, given, busy = self.lanes.board, 0, 0
+        """Hand each member's episodes to free lanes, and yield jobs, carries and endings each step."""
+        board, count, given, busy = self.lanes.board, members * len(seeds), 0, 0
         jobs = np.zeros(board.lanes, np.int32)
-        noise_seeds = board.seed if sampling else np.full(board.lanes, NO_NOISE, np.int32)
-        while given < len(seeds) or busy:
+        while given < count or busy:
             if not busy:
-                self._restart(size)
-            if given < len(seeds) and busy < board.lanes and (self.lanes.independent or not busy):
-                free = np.flatnonzero(~board.running)[: len(seeds) - given]
+                self._restart(act)
+            if given < count and busy < board.lanes and (self.lanes.independent or not busy):
+                free = np.flatnonzero(~board.running)[: count - given]
                 jobs[free] = given + np.arange(len(free))
-                board.next_seed[free] = seeds[jobs[free]]
+                board.member[free], episodes = divmod(jobs[free], len(seeds))
+                board.next_seed[free] = seeds[episodes]
                 given, busy = given + len(free), busy + len(free)
-            carry, finished = self._tick(act, noise_seeds, jobs // each if each else None)
+            carry, finished = self._tick(act)
             busy -= len(finished)
             yield jobs, carry, finished
 
-    def _restart(self, carry_size: int) -> None:
+    def _restart(self, act: BoardPolicy) -> None:
         self.lanes.restart()
-        self.carry = np.zeros((self.lanes.board.lanes, carry_size), np.float32)
-        self.under_way = False
+        self.carry, self.under_way = act.blank_carry, False
 
     def _deal(self, stream: SeedStream) -> None:
         """Give each lane that has used its next seed another."""
@@ -158,18 +152,12 @@ class HostCollector:
             next_seed[used] = stream.at(self.numbers[used])
             self.numbers[used] += len(used)
 
-    def _tick(
-        self, act: Callable[..., Any], seeds: np.ndarray, members: Any
-    ) -> tuple[np.ndarray, list[Episode]]:
+    def _tick(self, act: BoardPolicy) -> tuple[np.ndarray, list[Episode]]:
         """Act and step once. Return the carries that were acted with, and what finished."""
-        board, start = self.lanes.board, time.perf_counter()
-        results = np.asarray(act(self.carry, board.percept, seeds, members))
-        actions, carries = self.spec.action_size, self.carry.shape[1]
-        board.action[:], self.carry = results[:, :actions], results[:, actions + carries :]
-        if self.spec.dials and not np.isfinite(board.action).all():
-            raise Diverged
+        start = time.perf_counter()
+        used, self.carry = act(self.carry)
         self.acting_seconds += time.perf_counter() - start
-        return results[:, actions : actions + carries], self.lanes.advance()
+        return used, self.lanes.advance()
 
     def _padded_length(self, longest: int) -> int:
         """Choose among few lengths, since `learn` is compiled for each."""
@@ -211,7 +199,9 @@ def _own(array: np.ndarray) -> np.ndarray:
     return copy
 
 
-def _transitions(records: np.ndarray, carries: np.ndarray, before: Any, after: Any) -> Trajectory:
+def _transitions(
+    records: dict[str, np.ndarray], carries: np.ndarray, before: Any, after: Any
+) -> Trajectory:
     """Read transitions from logged boards: each leads from one record to the next."""
     percepts = percept_of(records)
     outcome = (

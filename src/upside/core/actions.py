@@ -96,7 +96,9 @@ class ActionCodec:
         values = []
         for leaf, place in self._leaves:
             shaped = encoded[..., place].reshape(encoded.shape[:-1] + leaf.space.shape)
-            dtype = leaf.space.dtype if xp is np else xp.asarray(np.zeros((), leaf.space.dtype)).dtype
+            dtype = (
+                leaf.space.dtype if xp is np else xp.asarray(np.zeros((), leaf.space.dtype)).dtype
+            )
             values.append(xp.asarray(leaf.decode(shaped, xp), dtype))
         return values
 
@@ -106,6 +108,9 @@ class ActionCodec:
 
     def members(self, encoded: np.ndarray) -> list[Any]:
         """Return a member of the space for each row. No two share any memory."""
+        if isinstance(self.space, spaces.Discrete):
+            start = int(self.space.start)
+            return [int(index) + start for index in encoded[:, 0].tolist()]
         columns = [
             values.tolist()
             if isinstance(leaf.space, spaces.Discrete)

@@ -84,6 +84,9 @@ class ObservationCodec:
         if (perception.grayscale or perception.resize) and not self._images:
             raise UsageError("grayscale and resize apply to images, and the observation has none")
         self._origin, self._unit = np.array(origin), np.array(unit)
+        # An array of this shape is its own encoding.
+        flat = isinstance(space, spaces.Box) and len(space.shape) == 1
+        self.plain_shape = space.shape if flat and not origin else None
 
     def numbers(self, observation: Any, xp: ModuleType = np) -> Tensor:
         """Return the observation's plain numbers, in their own units and precision."""

@@ -12,6 +12,7 @@ from upside.core.settings import Settings, setting
 from upside.core.spec import Spec
 
 Metrics = dict[str, Tensor]
+Activation = Literal["tanh", "relu", "norm_relu"]
 State = TypeVar("State")
 
 
@@ -109,6 +110,6 @@ class NeuralAlgorithm(Algorithm[State]):
     """An algorithm whose policy is an encoder followed by dense layers."""
 
     net_arch: tuple[int, ...] = setting((64, 64), "Widths of the hidden layers.", least=1)
-    activation: Literal["tanh", "relu"] = setting("tanh", "Activation of the hidden layers.")
+    activation: Activation = setting("tanh", "Activation of the hidden layers.")
     normalize: bool = setting(True, "Standardise observations by their running statistics.")
     encoder: Callable[..., Any] | None = setting(None, "Your own Equinox encoder: file.py:Name.")

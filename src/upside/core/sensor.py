@@ -35,14 +35,17 @@ class Sensor:
         self._frames = codec.spec.frames
         self._arrays, self.mask = [vector, *images], mask
         self._newest = vector[len(vector) - len(vector) // self._frames :]
-        self._all_legal = False
+        self._all_legal = True
+        self._plain = codec.observations.plain_shape if self._frames == 1 else None
+        mask[:] = True
 
     def see(self, observation: Any, first: bool) -> None:
         """Copy in an observation. The first of an episode fills the whole stack."""
-        vector, images = self._observations.encode(observation)
-        if self._frames == 1 and not images:
-            self._newest[:] = vector
+        plain = type(observation) is np.ndarray and observation.shape == self._plain
+        if plain and observation.dtype.kind == "f":
+            vector = self._newest[:] = observation
         else:
+            vector, images = self._observations.encode(observation)
             for stack, frame in zip(self._arrays, (vector, *images), strict=True):
                 _push(stack, frame, self._frames, first)
         if not math.isfinite(self._newest.dot(self._newest)):
@@ -67,7 +70,9 @@ class Sensor:
 
 def _push(stack: np.ndarray, frame: np.ndarray, frames: int, first: bool) -> None:
     width = frame.shape[-1]
-    if first:
+    if frames == 1:
+        stack[:] = frame
+    elif first:
         stack[:] = np.tile(frame, frames)
     elif width:
         # Shifting the flat array moves each frame down one place, in a single contiguous copy.

@@ -35,10 +35,11 @@ def leaves(space: Any, root: str, path: Path = ()) -> Iterator[tuple[Path, Any]]
             yield from leaves(child, root, (*path, key))
     else:
         droppable = root == "observation" and path and isinstance(path[-1], str)
+        way_out = f", or leave it out with the setting drop_keys={path[-1]}" if droppable else ""
         raise UsageError(
             f"{field_name(root, path)} is a {type(space).__name__} space, which is not supported. "
             "Use Gymnasium's Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of "
-            "them" + (f", or leave it out with the setting drop_keys={path[-1]}" * bool(droppable))
+            f"them{way_out}."
         )
 
 

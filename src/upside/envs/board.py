@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from upside.core.experience import Percept
+from upside.core.experience import Percept, Tensor
 from upside.core.spec import Spec
 
 NO_SEED = -1
@@ -22,10 +22,19 @@ def _percept_fields(spec: Spec, lanes: int) -> list[tuple[str, Any, tuple[int, .
     ]
 
 
-def percept_of(record: np.ndarray) -> Percept:
-    """View the percept in a record, or in an array of records."""
-    images = tuple(record[name] for name in record.dtype.names or () if name.startswith("image"))
-    return Percept(record["vector"], images, record["mask"], record["reward"], record["elapsed"])
+def fields_of(memory: Tensor, layout: np.dtype) -> dict[str, Tensor]:
+    """View the fields in the bytes of a record, or of records in rows, in NumPy or in JAX."""
+    return {
+        name: memory[..., start : start + kind.itemsize]
+        .view(kind.base)
+        .reshape(memory.shape[:-1] + kind.shape)
+        for name, (kind, start, *_) in (layout.fields or {}).items()
+    }
+
+
+def percept_of(fields: dict[str, Tensor]) -> Percept:
+    images = tuple(array for name, array in fields.items() if name.startswith("image"))
+    return Percept(fields["vector"], images, fields["mask"], fields["reward"], fields["elapsed"])
 
 
 class Board:
@@ -39,16 +48,14 @@ class Board:
         self.dtype, final = self._dtypes(spec, lanes)
         memory = bytearray(self.size(spec, lanes)) if memory is None else memory
         self.lanes = lanes
-        self.bytes = np.frombuffer(memory, np.uint8, self.dtype.itemsize)
-        record = np.ndarray((), self.dtype, memory)
+        self.bytes, rest = np.split(np.frombuffer(memory, np.uint8), [self.dtype.itemsize])
+        record = fields_of(self.bytes, self.dtype)
         self.percept = percept_of(record)
-        self.final = percept_of(
-            np.ndarray((), final, memory, self.dtype.itemsize)
-        )  # before a reset
+        self.final = percept_of(fields_of(rest, final))  # each lane's last before its latest reset
         self.action, self.learning_reward = record["action"], record["learning_reward"]
         self.terminated, self.truncated = record["terminated"], record["truncated"]
         self.running, self.seed = record["running"], record["seed"]
-        self.next_seed = record["next_seed"]
+        self.next_seed, self.member = record["next_seed"], record["member"]
 
     def clear(self) -> None:
         self.running[:], self.next_seed[:] = False, NO_SEED
@@ -63,7 +70,7 @@ class Board:
             *_percept_fields(spec, lanes),
             ("action", np.float32, (lanes, spec.action_size)),
             ("learning_reward", np.float32, (lanes,)),
-            *((name, np.int32, (lanes,)) for name in ("seed", "next_seed")),
+            *((name, np.int32, (lanes,)) for name in ("seed", "next_seed", "member")),
             *((name, bool, (lanes,)) for name in ("terminated", "truncated", "running")),
         ]
         return np.dtype(fields, align=True), np.dtype(_percept_fields(spec, lanes), align=True)

@@ -8,13 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from upside.core.codec import DEFAULT_LIMIT, Codec, delayed
+from upside.core.codec import DEFAULT_LIMIT, Codec, RewardScale, delayed
 from upside.core.errors import EnvironmentFault
 from upside.core.observations import BadValue, not_finite
 from upside.core.reports import Episode
 from upside.core.sensor import Sensor, find_mask
 from upside.envs.board import NO_SEED, Board
 from upside.envs.figures import Figures
+
+_NUMBERS = (float, int, np.floating, np.integer)
+_FLAGS = (bool, np.bool_)
 
 
 def env_name(env: Any) -> str:
@@ -34,7 +37,7 @@ def unpack_reset(result: Any) -> tuple[Any, Mapping[str, Any]]:
 
 
 def unpack_step(result: Any) -> tuple[Any, Any, Any, Any, Mapping[str, Any]]:
-    if not (isinstance(result, tuple | list) and len(result) == 5):
+    if not (isinstance(result, (tuple, list)) and len(result) == 5):
         raise BadValue(
             f"{_describe(result)}, not Gymnasium's five: "
             "observation, reward, terminated, truncated, info"
@@ -69,6 +72,11 @@ class Lane:
         self.index, self.codec, self.board = index, codec, board
         vector, images, mask, *_ = board.percept
         self.sensor = Sensor(codec, vector[index], [image[index] for image in images], mask[index])
+        # Writing one number through a memoryview takes half the time that NumPy does.
+        written = board.percept.reward, board.percept.elapsed, board.learning_reward
+        self._rewards, self._elapsed, self._learning_rewards = (array.data for array in written)
+        self._terminations, self._truncations = board.terminated.data, board.truncated.data
+        self._rescales = codec.rewards != RewardScale()
         self.mask_method: Callable[[], Any] | None = None
         self.mask_source: str | None = None
         self.observation: Any = None
@@ -90,16 +98,16 @@ class Lane:
     def absorb(self, result: Any) -> bool:
         """Take in what one `step` returned, and say whether the episode is over."""
         observation, reward, terminated, truncated, info = unpack_step(result)
-        if not isinstance(reward, float):
-            reward = float(reward) if type(reward) is int else _scalar(reward, "reward")
+        reward = float(reward) if isinstance(reward, _NUMBERS) else _scalar(reward, "reward")
         if not math.isfinite(reward):
             raise BadValue(f"{not_finite(reward)} reward")
-        if type(terminated) is not bool or type(truncated) is not bool:
-            terminated = bool(_scalar(terminated, "terminated flag"))
-            truncated = bool(_scalar(truncated, "truncated flag"))
+        if not (isinstance(terminated, _FLAGS) and isinstance(truncated, _FLAGS)):
+            terminated = _scalar(terminated, "terminated flag")
+            truncated = _scalar(truncated, "truncated flag")
+        terminated, truncated = bool(terminated), bool(truncated)
         self._cut = self.steps >= self.codec.limit and not (terminated or truncated)
         self._terminated, self._over = terminated, terminated or truncated or self._cut
-        self._unpaid += float(reward)
+        self._unpaid += reward
         if info:
             self._figures.add(info)
         self.look(observation, info, self._over)
@@ -115,9 +123,12 @@ class Lane:
         self._decisions += 1
         if codec.delay_rewards:
             reward, terminated = delayed(self._total, terminated, self._over)
-        board.percept.reward[index], board.percept.elapsed[index] = reward, self._decisions
-        board.learning_reward[index] = codec.rewards(reward, self._decisions, terminated)
-        board.terminated[index], board.truncated[index] = terminated, self._over and not terminated
+        self._elapsed[index] = self._decisions
+        self._rewards[index] = self._learning_rewards[index] = reward
+        if self._rescales:
+            self._learning_rewards[index] = codec.rewards(reward, self._decisions, terminated)
+        self._terminations[index] = terminated
+        self._truncations[index] = self._over and not terminated
         if not self._over:
             return None
         board.running[index] = False
@@ -137,7 +148,8 @@ class Lane:
     def look(self, observation: Any, info: Mapping[str, Any], over: bool) -> None:
         """Note an observation, and write its mask."""
         self.observation, self.info = observation, info
-        if self.sensor.mask.size:
+        hinted = info or self.mask_method or self.mask_source or isinstance(observation, dict)
+        if hinted and self.sensor.mask.size:
             # After a true ending nothing is chosen, and the method may not expect to be asked.
             method = None if over and self._terminated else self.mask_method
             mask, source = find_mask(observation, info, method)
@@ -150,7 +162,7 @@ class EnvLane(Lane):
 
     def __init__(self, index: int, codec: Codec, board: Board, make: Callable[[], Any]) -> None:
         super().__init__(index, codec, board)
-        self._make = make
+        self._make, self._repeats = make, range(codec.perception.action_repeat - 1)
         self.env: Any = None
 
     def reset(self, seed: int) -> None:
@@ -170,7 +182,7 @@ class EnvLane(Lane):
         try:
             self.steps += 1
             over = self.absorb(self.env.step(action))
-            for _ in range(self.codec.perception.action_repeat - 1):
+            for _ in self._repeats:
                 encoded, actions = self.board.action[self.index], self.codec.actions
                 if over or not actions.allows(self.sensor.mask, encoded):
                     break

@@ -121,6 +121,8 @@ class Task(contextlib.AbstractContextManager):
             else {}
         )
         if self.source.id:
+            if type(env.unwrapped).__module__ == "upside.envs.compiled.adapter":
+                self.compiled = env.unwrapped.compiled
             env.close()
         elif self.source.make:
             other = self.source.make()

@@ -80,3 +80,24 @@ def random_action(spec: Spec, mask: Array, noise: Array) -> Float[Array, "action
     choices, dials = jnp.split(flat.sample(noise), [len(spec.choices)])
     uniform = 2 * noise[-1 - spec.dials : -1] - 1
     return jnp.concatenate([choices, jnp.where(np.array(spec.bounded, bool), uniform, dials)])
+
+
+def squashed_normal(
+    outputs: Float[Array, "*batch twice_dials"], noise: Float[Array, "*batch dials"], spec: Spec
+) -> tuple[Float[Array, "*batch dials"], Float[Array, "*batch"]]:
+    """Return a = tanh(μ + σ noise) and log π(a), with no tanh on a dial that has an open end."""
+    mean, width = jnp.split(outputs, 2, axis=-1)
+    log_std = 7 * jax.nn.sigmoid(width + 0.7) - 5  # starts near −0.3, within (−5, 2)
+    raw, bounded = mean + jnp.exp(log_std) * noise, np.array(spec.bounded)
+    # log(1 − tanh²), in a form that stays finite where tanh saturates.
+    log_slope = 2 * (math.log(2) - raw - jax.nn.softplus(-2 * raw))
+    log_prob = -0.5 * noise**2 - log_std - _HALF_LOG_TAU - jnp.where(bounded, log_slope, 0)
+    return jnp.where(bounded, jnp.tanh(raw), raw), log_prob.sum(-1)
+
+
+def best_action(
+    outputs: Float[Array, "outputs"], mask: Array, spec: Spec
+) -> Float[Array, "action"]:
+    """Read outputs as an action: the highest legal option of each choice, then the dials."""
+    choices = option_table(outputs[: spec.options], mask, spec).argmax(-1)
+    return jnp.concatenate([choices, outputs[spec.options :]])

@@ -49,7 +49,7 @@ class Actor(eqx.Module):
     size: int = eqx.field(static=True)  # of the features
 
     def __init__(self, settings: ActorSettings[Any], spec: Spec, draw: Initialiser) -> None:
-        self.encoder, self.spec = Encoder(settings, spec, draw), spec
+        self.encoder, self.spec = Encoder(spec, draw, settings.normalize, settings.encoder), spec
         inputs, memory = self.encoder.size, settings.memory_size * settings.memory
         self.cell = eqx.nn.GRUCell(inputs, memory, key=draw.key()) if memory else None
         self.size = inputs + memory

@@ -11,8 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from upside.core.errors import UsageError
-from upside.core.experience import Percept
-from upside.core.protocols import NeuralAlgorithm
+from upside.core.experience import Percept, Results
 from upside.core.spec import Path, Spec
 from upside.maths.moments import Moments
 from upside.networks.layers import ConvNet, Initialiser, replace
@@ -47,6 +46,18 @@ class Normaliser(eqx.Module):
             used = jnp.broadcast_to(valid[::every, :, None, None], pixels.shape[:-1])
             images.append(moments.merge(Moments.of(pixels, used)))
         return Normaliser(self.numbers.merge(Moments.of(newest, valid)), tuple(images), self.spec)
+
+    def observe_sums(self, results: Results) -> Normaliser:
+        count = results.lengths.sum().astype(jnp.float32)
+        mean, square = (
+            self.frames(total.sum((0, 1)))[-1, : self.spec.numbers] / count
+            for total in (results.sums, results.squares)
+        )
+        # Below this floor, the difference of the two sums is only their rounding.
+        variance = jnp.maximum(square - mean**2, 1e-6 * square)
+        return Normaliser(
+            self.numbers.merge(Moments(count, mean, variance)), self.images, self.spec
+        )
 
     def __call__(self, percept: Percept) -> tuple[Array, Array, list[Array]]:
         """Return standardised numbers and category indices, by frame, and standardised images."""
@@ -145,11 +156,16 @@ class Encoder(eqx.Module):
     size: int = eqx.field(static=True)
     adapts: bool = eqx.field(static=True)
 
-    def __init__(self, settings: NeuralAlgorithm[Any], spec: Spec, draw: Initialiser) -> None:
-        self.normaliser, self.adapts = Normaliser.empty(spec), settings.normalize
-        own = settings.encoder
+    def __init__(
+        self, spec: Spec, draw: Initialiser, normalize: bool, own: Callable[..., Any] | None = None
+    ) -> None:
+        self.normaliser, self.adapts = Normaliser.empty(spec), normalize
         self.features = CustomFeatures(own, spec, draw) if own else StandardFeatures(spec, draw)
         self.size = len(self.features(*self.normaliser(blank_percept(spec))))
+
+    @property
+    def spec(self) -> Spec:
+        return self.normaliser.spec
 
     def __call__(self, percept: Percept) -> Float[Array, "*batch size"]:
         return self.features(*self.normaliser(percept))
@@ -159,3 +175,9 @@ class Encoder(eqx.Module):
         if not self.adapts:
             return self
         return replace(self, normaliser=self.normaliser.observe(percept, valid))
+
+    def observe_sums(self, results: Results) -> Self:
+        """The same, from the sums over whole episodes."""
+        if not self.adapts:
+            return self
+        return replace(self, normaliser=self.normaliser.observe_sums(results))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import equinox as eqx
@@ -15,14 +16,21 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from upside.maths.distributions import normal_noise
 from upside.maths.noise import uniform_noise
 
-ACTIVATIONS = {"tanh": jnp.tanh, "relu": jax.nn.relu}
-
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "tanh": jnp.tanh,
+    "relu": jax.nn.relu,
+    # Layer normalisation keeps bootstrapped values from running away on states not yet seen.
+    "norm_relu": lambda x: jax.nn.relu(jax.nn.standardize(x)),
+}
 Module = TypeVar("Module", bound=eqx.Module)
 
 
 def replace(module: Module, **fields: Any) -> Module:
     """Return a copy of a module with other values in some of its fields."""
-    return eqx.tree_at(lambda m: [getattr(m, name) for name in fields], module, [*fields.values()])
+    changed = copy.copy(module)
+    for name, value in fields.items():
+        object.__setattr__(changed, name, value)
+    return changed
 
 
 class Initialiser:
@@ -110,7 +118,7 @@ class Convolution(eqx.Module):
 
 
 class ConvNet(eqx.Module):
-    """Convolutions chosen from the image's size. At 84 × 84 they are those of Mnih et al. 2015."""
+    """Convolutions chosen from the image's size. At 84 × 84 they are those of Mnih et al. 2013."""
 
     layers: tuple[Convolution, ...]
     dense: Dense
@@ -118,15 +126,15 @@ class ConvNet(eqx.Module):
     def __init__(self, shape: tuple[int, ...], draw: Initialiser) -> None:
         height, width, channels = shape
         layers: list[Convolution] = []
-        while not layers or layers[-1].stride > 1:
+        while not layers or min(height, width) > 12 or (len(layers) == 1 and layers[0].stride > 1):
             side = min(height, width)
-            stride = 4 if side >= 64 else 2 if side > 12 else 1
-            outputs = 64 if layers else 32 if side > 12 else 16
+            stride = 4 if side >= 32 else 2 if side > 12 else 1
+            outputs = 32 if layers else 16
             layer = Convolution(channels, outputs, stride, 2 if stride > 1 else min(3, side), draw)
             height, width, channels = layer.side(height), layer.side(width), outputs
             layers.append(layer)
         self.layers = tuple(layers)
-        self.dense = Dense(height * width * channels, 256 if len(layers) > 1 else 64, draw)
+        self.dense = Dense(height * width * channels, 256 if min(shape[:2]) >= 64 else 128, draw)
 
     def __call__(self, image: Float[Array, "*batch H W C"]) -> Float[Array, "*batch features"]:
         x = image.reshape(-1, *image.shape[-3:])

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from upside import algorithms
-from upside.collect.acting import NO_NOISE, bind
+from upside.collect.acting import BoardPolicy
 from upside.core.codec import Codec
 from upside.core.errors import UsageError
 from upside.core.observations import BadValue
@@ -21,7 +21,7 @@ from upside.core.protocols import Algorithm, Policy
 from upside.core.reports import Verdict
 from upside.core.sensor import Sensor, find_mask
 from upside.envs.board import Board
-from upside.run.cache import use_compilation_cache
+from upside.run.backend import prepare_jax
 from upside.store.arrays import read_arrays, read_header, save_arrays
 from upside.store.files import reading
 from upside.store.folder import POLICY, RunFolder
@@ -65,11 +65,11 @@ class Agent:
         self.steps = steps  # that it was trained for
         self.verdict: Verdict | None = None  # set by `train`
         self.folder: Path | None = None  # of its run
-        self._percept = Board(codec.spec, 1).percept
-        vector, images, mask, *_ = self._percept
+        self._board = Board(codec.spec, 1)
+        vector, images, mask, *_ = self._board.percept
         self._sensor = Sensor(codec, vector[0], [image[0] for image in images], mask[0])
         self._rng = np.random.default_rng()
-        self._act: Callable[..., Any] | None = None
+        self._act: BoardPolicy | None = None
 
     def __repr__(self) -> str:
         return f"<Agent: {self.algorithm.name}, {self.steps:,} steps>"
@@ -96,13 +96,12 @@ class Agent:
         horizon: int | None = None,
     ) -> None:
         """Begin an episode. `seed` fixes the agent's own chance; the rest command a UDRL agent."""
-        self._act, size = bind(self.commanded(desired_return, horizon), self.codec.spec)
+        policy = self.commanded(desired_return, horizon)
+        self._act = BoardPolicy(policy, self.codec.spec, self._board, not self.deterministic)
         if seed is not None:
             self._rng = np.random.default_rng(seed)
-        noise = self._rng.integers(2**31) if seed is None else seed % 2**31
-        self._seed = np.array([NO_NOISE if self.deterministic else noise], np.int32)
-        self._carry = np.zeros((1, size), np.float32)
-        self._percept.elapsed[0] = 0
+        self._board.seed[0] = self._rng.integers(2**31) if seed is None else seed % 2**31
+        self._carry, self._board.percept.elapsed[0] = self._act.blank_carry, 0
         self._repeats_left, self._unpaid = 0, 0.0
 
     def act(
@@ -115,7 +114,7 @@ class Agent:
         if self._act is None:
             self.reset()
         assert self._act is not None
-        codec, percept = self.codec, self._percept
+        codec, percept, action = self.codec, self._board.percept, self._board.action
         first = not percept.elapsed[0]
         if not (first or codec.delay_rewards):
             self._unpaid += reward if isinstance(reward, float) else np.asarray(reward).item()
@@ -128,19 +127,17 @@ class Agent:
             )
         try:
             self._sensor.allow(mask)
-            if self._repeats_left and codec.actions.allows(self._sensor.mask, self._action[0]):
+            if self._repeats_left and codec.actions.allows(self._sensor.mask, action[0]):
                 self._repeats_left -= 1
-                return codec.actions.members(self._action)[0]
+                return codec.actions.members(action)[0]
             self._sensor.see(observation, first)
         except BadValue as error:
             raise UsageError(f"agent.act() was given {error}") from None
         percept.reward[0], self._unpaid = self._unpaid, 0.0
-        results = np.asarray(self._act(self._carry, percept, self._seed, None))
-        self._action: np.ndarray = results[:, : codec.spec.action_size]
-        self._carry = results[:, results.shape[1] - self._carry.shape[1] :]
+        _, self._carry = self._act(self._carry)
         self._repeats_left = codec.perception.action_repeat - 1
         percept.elapsed[0] += 1
-        return codec.actions.members(self._action)[0]
+        return codec.actions.members(action)[0]
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the policy into a folder that holds no run, for `upside.load`."""
@@ -170,7 +167,7 @@ def load(run: str | os.PathLike[str], *, encoder: Callable[..., Any] | None = No
         raise UsageError(f"there is no run at {run}")
     path = path / POLICY if path.is_dir() else path
     header = read_header(path)
-    use_compilation_cache()
+    prepare_jax()
     with reading(path):
         algorithm = algorithm_from_json(header["algorithm"], header["settings"], encoder)
         codec = Codec.from_json(header["codec"])

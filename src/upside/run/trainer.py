@@ -21,16 +21,18 @@ from upside.core.reports import Finished, Note, Progress, Report, Started, Verdi
 from upside.envs.compiled.classic import stand_in
 from upside.envs.source import Source, resolve
 from upside.envs.task import Task
+from upside.networks.topology import GraphPolicy
 from upside.run.agent import Agent, settings_to_json
-from upside.run.cache import use_compilation_cache
+from upside.run.backend import prepare_jax
 from upside.run.footprint import check_memory
 from upside.run.judge import Judge, evaluation_seeds, play_rule
 from upside.run.loop import CompiledLoop, HostLoop, Loop
 from upside.run.presets import Choice, choose
 from upside.run.verdict import Selector, affordable_episodes, pass_verdict
 from upside.store import trust
+from upside.store.drawing import draw_network
 from upside.store.files import write_json
-from upside.store.folder import POLICY, RESULT, RunFolder, summary_writer
+from upside.store.folder import DRAWING, POLICY, RESULT, RunFolder, summary_writer
 
 _ROWS, _LONGEST_ROW = 100, 200_000  # rows of metrics in a run, and steps in a row
 _RECENT_EPISODES = 32
@@ -50,7 +52,7 @@ def training(
         summary_writer()
     source = resolve(env, options)
     choice = choose(algorithm, changes, source, options)
-    use_compilation_cache()
+    prepare_jax()
     with Task(source, choice.algorithm, options, options.delay_rewards) as task:
         choice.algorithm.plan(task.codec.spec)  # refuses spaces that do not fit, before the probe
         task.codec = task.measure()
@@ -249,6 +251,8 @@ class Trainer:
         if self.folder:
             agent.write(self.folder.path / POLICY)
             agent.folder = self.folder.path
+            if isinstance(policy, GraphPolicy):
+                (self.folder.path / DRAWING).write_text(draw_network(policy, agent.codec), "utf-8")
         return agent
 
     def _rescue(self, failure: BaseException) -> None:

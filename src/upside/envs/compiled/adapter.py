@@ -32,6 +32,7 @@ class AsGymnasium(gym.Env[Any, Any]):
 
     def __init__(self, env: Env) -> None:
         self.observation_space, self.action_space = env.observation_space, env.action_space
+        self.compiled = env
         if (functions := _JITTED.get(id(env))) is None:
             functions = _JITTED[id(env)] = _Jitted(env)
         self._functions = functions

@@ -1,4 +1,4 @@
-"""The compilation cache, which lets a second run skip XLA."""
+"""Setting JAX up for many small calls, and for a second run that skips compiling."""
 
 from __future__ import annotations
 
@@ -14,8 +14,10 @@ _MOST_BYTES = 2**30
 
 
 @functools.cache
-def use_compilation_cache() -> None:
+def prepare_jax() -> None:
     """Keep executables in the user's cache folder, unless JAX has been given one already."""
+    # Every result is needed at once, so passing the work to another thread only adds delay.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
     if jax.config.values["jax_compilation_cache_dir"]:
         return
     folder = platformdirs.user_cache_path("upside") / "jax"

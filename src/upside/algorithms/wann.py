@@ -1,0 +1,176 @@
+"""Weight-agnostic neural networks. Gaier and Ha 2019, arXiv 1906.04358.
+
+The budget is spent in three stages: search for graphs that work whatever one weight all their
+connections share; choose the best graph and shared weight; and, if asked, tune each weight.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from upside.core.errors import UsageError
+from upside.core.experience import Clock, Results, Scores
+from upside.core.protocols import Algorithm, Metrics
+from upside.core.settings import setting
+from upside.core.spec import Spec
+from upside.maths.batches import take
+from upside.maths.descent import Descent
+from upside.maths.evolution import Strategy, pareto_fronts
+from upside.networks.encoder import Encoder
+from upside.networks.layers import Initialiser, replace
+from upside.networks.topology import Genome, GraphPolicy
+
+_WEIGHTS = (-2.0, -1.0, -0.5, 0.5, 1.0, 2.0)
+_FINE_WEIGHTS = tuple(quarter / 4 for quarter in range(-12, 13) if quarter)
+_CHOOSING = 0.04  # share of the budget
+_SIMPLICITY_ODDS = 0.8  # that a generation is ranked by its connections, and not its best score
+_DESCENT = Descent("adam")
+
+
+class State(NamedTuple):
+    genomes: Genome  # the population; survivors come first, best first
+    trials: Float[Array, "members"]  # summed returns of each graph and weight, while choosing
+    strategy: Strategy
+    champion: GraphPolicy
+
+
+@dataclass(frozen=True, kw_only=True)
+class WANN(Algorithm[State]):
+    """Evolves a small graph of neurons that you can read, whose connections share one weight."""
+
+    name = "wann"
+    default_steps = 10_000_000
+
+    n_envs: int = setting(64, "Copies of the environment that run side by side.", least=1)
+    population: int = setting(
+        64, "Graphs in a generation. Each is tried at six weights.", least=4, most=4096
+    )
+    n_eval_episodes: int = setting(1, "Episodes for each graph and weight.", least=1)
+    max_nodes: int = setting(24, "Most hidden nodes in a graph.", least=1, most=1024)
+    elite_fraction: float = setting(
+        0.2, "Share of the best that survive unchanged.", above=0, most=1
+    )
+    cull_fraction: float = setting(0.2, "Share of the worst that never breed.", least=0, most=0.9)
+    tournament_size: int = setting(8, "Graphs that compete to be each parent.", least=1)
+    tune_fraction: float = setting(
+        0.0, "Share of the budget for tuning each weight.", least=0, most=0.9
+    )
+    delta_std: float = setting(0.05, "How far the weights are tried while tuning.", above=0)
+    learning_rate: float = setting(0.02, "Adam's first step size while tuning.", above=0)
+
+    @property
+    def members(self) -> int:
+        return self.population * len(_WEIGHTS)
+
+    def plan(self, spec: Spec) -> Scores:
+        if spec.images:
+            raise UsageError(
+                "wann cannot read images: a pixel would be a node. Use ppo, dqn or sac."
+            )
+        lanes = min(self.n_envs, self.members * self.n_eval_episodes)
+        return Scores(lanes, self.members, self.n_eval_episodes)
+
+    def init(self, spec: Spec, key: Array) -> State:
+        draw = Initialiser(key)
+        encoder = Encoder(spec, draw, normalize=False)
+        shape = self.population, encoder.size + 1, spec.options + spec.dials
+        genomes = jax.vmap(Genome.minimal, (0, None))(
+            jax.random.uniform(draw.key(), shape), self.max_nodes
+        )
+        champion = GraphPolicy(
+            encoder, 1.0 * genomes.enabled[0], genomes.activations[0], jnp.ones(())
+        )
+        strategy = Strategy.around(
+            champion.weights.ravel(), self.members // 2, _DESCENT, draw.key()
+        )
+        return State(genomes, jnp.zeros(self.members), strategy, champion)
+
+    def policy(self, state: State) -> GraphPolicy:
+        return state.champion
+
+    def stage(self, clock: Clock) -> Array:
+        ends = jnp.array([self.tune_fraction + _CHOOSING, self.tune_fraction])
+        return (clock.remaining <= ends).sum()
+
+    def candidate(self, state: State, member: Array, weights: tuple[float, ...]) -> GraphPolicy:
+        """Return one of the graphs at one of the weights. The last weight varies fastest."""
+        graph, which = jnp.divmod(member, len(weights))
+        genome, weight = take(state.genomes, graph), jnp.array(weights)[which]
+        return GraphPolicy(
+            state.champion.encoder, genome.enabled * weight, genome.activations, weight
+        )
+
+    def tuned(self, champion: GraphPolicy, weights: Array) -> GraphPolicy:
+        links = champion.weights != 0
+        return replace(champion, weights=jnp.where(links, weights.reshape(links.shape), 0))
+
+    def behaviour(self, state: State, clock: Clock) -> GraphPolicy:
+        def tried_at(weights: tuple[float, ...]) -> GraphPolicy:
+            return jax.vmap(lambda i: self.candidate(state, i, weights))(jnp.arange(self.members))
+
+        def perturbed() -> GraphPolicy:
+            return jax.vmap(lambda w: self.tuned(state.champion, w))(
+                state.strategy.ask(self.delta_std)
+            )
+
+        stages = lambda: tried_at(_WEIGHTS), lambda: tried_at(_FINE_WEIGHTS), perturbed
+        return jax.lax.switch(self.stage(clock), stages)
+
+    def crown(self, state: State, champion: GraphPolicy) -> State:
+        strategy = state.strategy._replace(centre=champion.weights.ravel())
+        return state._replace(champion=champion, strategy=strategy)
+
+    def search(self, state: State, scores: Array, key: Array) -> State:
+        """Rank the graphs, keep the best, and fill up with mutated winners of tournaments."""
+        by_weight, count = scores.reshape(self.population, -1), self.population
+        mean, best = by_weight.mean(1), by_weight.max(1)
+        draws = jax.random.uniform(key, (count, 5 + self.tournament_size))
+        connections = state.genomes.enabled.sum((1, 2))
+        simplicity = jnp.where(connections > 0, -connections, -jnp.inf)
+        second = jnp.where(draws[0, 4] < _SIMPLICITY_ODDS, simplicity, best)
+        ranking = jnp.lexsort((-mean, pareto_fronts(mean, second)))
+
+        breeders = max(1, round(count * (1 - self.cull_fraction)))
+        parents = ranking[(draws[:, 5:].min(1) * breeders).astype(int)]
+        elite = ranking[: max(1, round(count * self.elite_fraction))]
+        children = jax.vmap(Genome.mutated)(take(state.genomes, parents), draws[:, :4])
+        survivors = take(state.genomes, elite[jnp.argsort(-mean[elite])])
+        genomes = jax.tree.map(lambda new, old: new.at[: len(old)].set(old), children, survivors)
+        winner = ranking[0] * len(_WEIGHTS) + by_weight[ranking[0]].argmax()
+        return self.crown(state, self.candidate(state, winner, _WEIGHTS))._replace(genomes=genomes)
+
+    def choose(self, state: State, scores: Array) -> State:
+        """Try the leading graphs on a fine grid of weights, over many generations' episodes."""
+        trials = state.trials + scores
+        champion = self.candidate(state, trials.argmax(), _FINE_WEIGHTS)
+        return self.crown(state, champion)._replace(trials=trials)
+
+    def tune(self, state: State, scores: Array, clock: Clock, key: Array) -> State:
+        rate = self.learning_rate * clock.remaining / (self.tune_fraction or 1)
+        strategy = state.strategy.tell(scores, None, _DESCENT, rate, key)
+        return state._replace(
+            strategy=strategy, champion=self.tuned(state.champion, strategy.centre)
+        )
+
+    def learn(
+        self, state: State, results: Results, clock: Clock, key: Array
+    ) -> tuple[State, Metrics]:
+        scores, stage = results.returns.mean(axis=1), self.stage(clock)
+        stages = (
+            lambda: self.search(state, scores, key)._replace(trials=jnp.zeros(self.members)),
+            lambda: self.choose(state, scores),
+            lambda: self.tune(state, scores, clock, key),
+        )
+        state = jax.lax.switch(stage, stages)
+        champion = state.champion
+        connections = (champion.weights != 0).sum()
+        return state, {
+            "stage": stage,
+            "connections": connections,
+            "shared_weight": champion.shared_weight,
+        }

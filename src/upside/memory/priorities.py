@@ -1,0 +1,52 @@
+"""Sampling in proportion to priority. Schaul et al. 2016, arXiv 1511.05952."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+_BRANCHES = 16
+
+
+class Priorities(NamedTuple):
+    """A sum tree. Each level has a row for every entry of the level above, root first."""
+
+    levels: tuple[Float[Array, "rows branches"], ...]
+    highest: Float[Array, ""]
+
+    @classmethod
+    def empty(cls, size: int) -> Priorities:
+        levels: list[Array] = []
+        while not levels or size > 1:
+            size = -(-size // _BRANCHES)
+            levels.insert(0, jnp.zeros((size, _BRANCHES)))
+        return cls(tuple(levels), jnp.ones(()))
+
+    def set(self, index: Int[Array, "B"], values: Float[Array, "B"]) -> Priorities:
+        """Change priorities. Sums are taken afresh, so rounding errors never build up."""
+        highest, levels = jnp.maximum(self.highest, values.max()), []
+        for level in reversed(self.levels):
+            index, branch = jnp.divmod(index, _BRANCHES)
+            level = level.at[index, branch].set(values, mode="drop")
+            values = level.at[index].get(mode="fill", fill_value=0).sum(-1)
+            levels.append(level)
+        return Priorities(tuple(reversed(levels)), highest)
+
+    def sample(self, draws: Float[Array, "B"]) -> tuple[Int[Array, "B"], Float[Array, "B"]]:
+        """Turn uniform numbers into indices, with their priorities."""
+        index, rest = jnp.zeros(len(draws), int), draws * self.levels[0].sum()
+        earlier = jnp.triu(jnp.ones((_BRANCHES, _BRANCHES)), 1)
+        for level in self.levels:
+            row = level[index]
+            before = row @ earlier
+            # The last branch with any weight that starts at or before the draw.
+            branch = jnp.where((row > 0) & (before <= rest[:, None]), jnp.arange(_BRANCHES), 0).max(
+                -1
+            )
+            rest = jnp.maximum(rest - jnp.take_along_axis(before, branch[:, None], -1)[:, 0], 0)
+            index = index * _BRANCHES + branch
+        # Without the barrier XLA may put this read off until after `set`, and copy the tree for it.
+        return jax.lax.optimization_barrier((index, self.levels[-1].ravel()[index]))

@@ -1,0 +1,133 @@
+"""Networks that are a graph of single neurons, and the mutations that grow them.
+
+Sources are the inputs, a bias, then the hidden nodes. Targets are the hidden nodes, then the
+outputs. A hidden node feeds only later ones, so one pass in order evaluates the graph.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from upside.core.experience import Percept
+from upside.maths.distributions import best_action
+from upside.networks.encoder import Encoder
+
+ACTIVATIONS = ("linear", "step", "sin", "cos", "gauss", "tanh", "sigmoid", "negate", "abs", "relu")
+# The chances of: another activation, a split connection, a new one, and one enabled again.
+_MUTATION_ODDS = (0.5, 0.25, 0.2, 0.05)
+
+
+def activate(kind: Int[Array, ""], x: Float[Array, ""]) -> Float[Array, ""]:
+    """Apply one of `ACTIVATIONS`. Related ones share their costly function."""
+    wave = jnp.sin(math.pi * (x + 0.5 * (kind == 3)))
+    bend = jnp.tanh(jnp.where(kind == 6, x / 2, x))
+    results = [x, 1.0 * (x > 0), wave, wave, jnp.exp(-x * x / 2), bend, (bend + 1) / 2, -x, abs(x)]
+    value = jnp.maximum(x, 0)
+    for number, result in enumerate(results):
+        value = jnp.where(kind == number, result, value)
+    return value.clip(-1e6, 1e6)
+
+
+def _one_of(allowed: Bool[Array, "*shape"], draw: Array) -> tuple[Array, ...]:
+    """Pick an allowed place uniformly."""
+    place = (allowed.ravel().cumsum() > draw * allowed.sum()).argmax()
+    return jnp.unravel_index(place, allowed.shape)
+
+
+class Genome(NamedTuple):
+    enabled: Bool[Array, "sources targets"]
+    disabled: Bool[Array, "sources targets"]
+    activations: Int[Array, "hidden"]
+    used: Int[Array, ""]  # hidden nodes
+
+    @classmethod
+    def minimal(cls, draws: Float[Array, "inputs_and_bias outputs"], hidden: int) -> Genome:
+        """Start with no hidden node, and about half of the direct connections enabled."""
+        enabled, disabled = (
+            jnp.pad(on, [(0, hidden), (hidden, 0)]) for on in (draws < 0.5, draws >= 0.5)
+        )
+        return cls(enabled, disabled, jnp.zeros(hidden, int), jnp.zeros((), int))
+
+    def mutated(self, draws: Float[Array, "4"]) -> Genome:
+        """Make one change, chosen among those that are possible."""
+        hidden, (sources, targets) = len(self.activations), self.enabled.shape
+        source, target = jnp.arange(hidden - sources, hidden)[:, None], jnp.arange(targets)
+        exists = (source < self.used) & ((target < self.used) | (target >= hidden))
+        missing = exists & (source < target) & ~self.enabled & ~self.disabled
+        can_split = self.enabled.any() & (self.used < hidden)
+        possible = jnp.array([self.used > 0, can_split, missing.any(), self.disabled.any()])
+        odds = (jnp.array(_MUTATION_ODDS) * possible).cumsum()
+
+        node = (draws[1] * self.used).astype(int)
+        shift = 1 + (draws[2] * (len(ACTIVATIONS) - 1)).astype(int)
+        other = (self.activations[node] + shift) % len(ACTIVATIONS)
+        revived = _one_of(self.disabled, draws[1])
+        children = [
+            self._replace(activations=self.activations.at[node].set(other)),
+            self._split(draws[1:]),
+            self._replace(enabled=self.enabled.at[_one_of(missing, draws[1])].set(True)),
+            self._replace(
+                enabled=self.enabled.at[revived].set(True),
+                disabled=self.disabled.at[revived].set(False),
+            ),
+            self,
+        ]
+        chosen = (odds <= draws[0] * odds[-1]).sum()
+        return jax.tree.map(lambda *each: jax.lax.select_n(chosen, *each), *children)
+
+    def _split(self, draws: Float[Array, "3"]) -> Genome:
+        """Put a new node on a connection, anywhere in the order between its two ends."""
+        hidden, (sources, targets) = len(self.activations), self.enabled.shape
+        first = sources - hidden
+        source, target = _one_of(self.enabled, draws[0])
+        kind = (draws[1] * len(ACTIVATIONS)).astype(int)
+        enabled = self.enabled.at[source, target].set(False)
+        enabled = enabled.at[source, self.used].set(True).at[first + self.used, target].set(True)
+        disabled = self.disabled.at[source, target].set(True)
+
+        earliest, latest = jnp.maximum(source - first + 1, 0), jnp.minimum(target, self.used)
+        place = earliest + (draws[2] * (latest - earliest + 1)).astype(int)
+        nodes = jnp.arange(hidden)
+        order = jnp.where(
+            nodes == place, self.used, nodes - ((nodes > place) & (nodes <= self.used))
+        )
+        rows = jnp.concatenate([jnp.arange(first), first + order])
+        columns = jnp.concatenate([order, jnp.arange(hidden, targets)])
+        activations = self.activations.at[self.used].set(kind)[order]
+        return Genome(
+            enabled[rows][:, columns], disabled[rows][:, columns], activations, self.used + 1
+        )
+
+
+class GraphPolicy(eqx.Module):
+    """A genome with weights: at first one that all connections share, and perhaps then their own."""
+
+    encoder: Encoder
+    weights: Float[Array, "sources targets"]  # zero where there is no connection
+    activations: Int[Array, "hidden"]
+    shared_weight: Float[Array, ""]
+
+    def sharing(self, weight: Array | float) -> GraphPolicy:
+        """Return the same graph with this weight on every connection."""
+        weight = jnp.float32(weight)
+        return GraphPolicy(self.encoder, (self.weights != 0) * weight, self.activations, weight)
+
+    def initial_carry(self, noise: Array) -> Array:
+        return jnp.zeros(0)
+
+    def __call__(self, carry: Array, percept: Percept, noise: Array) -> tuple[Array, Array]:
+        inputs, hidden = jnp.append(self.encoder(percept), 1), len(self.activations)
+
+        def fire(node: Array, sums: Array) -> Array:
+            value = activate(self.activations[node], sums[node])
+            return sums + value * self.weights[len(inputs) + node]
+
+        direct = (inputs[:, None] * self.weights[: len(inputs)]).sum(0)
+        outputs = jax.lax.fori_loop(0, hidden, fire, direct)[hidden:]
+        return carry, best_action(outputs, percept.mask, self.encoder.spec)

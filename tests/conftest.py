@@ -1,0 +1,18 @@
+import os
+import tempfile
+
+import pytest
+from hypothesis import settings
+
+# Nothing of a test run lands in the user's own cache or state folder.
+_HOME = os.environ.setdefault("UPSIDE_TEST_HOME", tempfile.mkdtemp(prefix="upside-tests-"))
+os.environ |= {"XDG_CACHE_HOME": f"{_HOME}/cache", "XDG_STATE_HOME": f"{_HOME}/state"}
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

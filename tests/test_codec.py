@@ -1,0 +1,162 @@
+import json
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnasium import spaces
+from hypothesis import given
+from hypothesis import strategies as st
+
+from upside import UsageError
+from upside.core.actions import ActionCodec
+from upside.core.codec import Codec, RewardScale
+from upside.core.observations import ObservationCodec
+from upside.core.protocols import Perception
+from upside.core.spaces import from_json, to_json
+
+shapes = st.sampled_from([(), (1,), (3,), (2, 2)])
+float_bounds = st.sampled_from(
+    [
+        (-1, 1),
+        (0.1, 0.3),
+        (1e6, 1e6 + 3),
+        (-np.inf, np.inf),
+        (5, np.inf),
+        (-np.inf, -2),
+        (2, 2),
+        (-3e38, 3e38),
+    ]
+)
+whole_bounds = st.sampled_from(
+    [
+        (0, 1, bool),
+        (-3, 4, np.int8),
+        (0, 255, np.uint8),
+        (-(2**62), 2**62, np.int64),
+        (0, 2**31 - 1, np.int32),
+    ]
+)
+plain = st.one_of(
+    st.builds(spaces.Discrete, st.integers(1, 5), start=st.integers(-5, 5)),
+    st.just(spaces.MultiDiscrete([[2, 3], [4, 1]], start=[[0, -1], [7, 2]], dtype=np.int32)),
+    st.builds(spaces.MultiBinary, st.sampled_from([1, 3, (2, 2)])),
+    st.builds(
+        lambda b, s, d: spaces.Box(*b, s, d),
+        float_bounds,
+        shapes,
+        st.sampled_from([np.float32, np.float64]),
+    ),
+    st.builds(lambda b, s: spaces.Box(b[0], b[1], s, b[2]), whole_bounds, shapes),
+)
+nested = st.recursive(
+    plain,
+    lambda inner: (
+        st.lists(inner, min_size=1, max_size=3).map(spaces.Tuple)
+        | st.dictionaries(st.sampled_from("abc"), inner, min_size=1).map(spaces.Dict)
+    ),
+    max_leaves=5,
+)
+
+
+@given(nested, st.sampled_from([0.0, 1.0, 50.0, 1e30]))
+def test_every_decoded_action_is_in_its_space(space, reach):
+    codec, rng = ActionCodec(space), np.random.default_rng(0)
+    encoded = np.stack([codec.sample(np.ones(sum(codec.choices), bool), rng) for _ in range(5)])
+    encoded[:, len(codec.choices) :] *= reach
+    assert all(space.contains(action) for action in codec.members(encoded))
+
+
+@given(nested)
+def test_spaces_survive_strict_json(space):
+    assert from_json(json.loads(json.dumps(to_json(space), allow_nan=False))) == space
+
+
+@given(nested)
+def test_an_encoded_observation_has_the_size_that_the_spec_gives(space):
+    codec = Codec(space, spaces.Discrete(2))
+    (observation,) = ActionCodec(space).members(np.zeros((1, Codec(space, space).spec.action_size)))
+    assert codec.observations.encode(observation)[0].shape == (codec.spec.vector_size,)
+
+
+def test_a_whole_number_box_gives_each_value_an_equal_share():
+    dials = np.linspace(-1, 1, 3000)[:, None]
+    values = ActionCodec(spaces.Box(10, 12, (1,), int)).decode(dials)
+    assert np.bincount(values[:, 0] - 10).tolist() == [1000] * 3
+
+
+def test_dicts_are_read_by_key():
+    box = spaces.Box(0, 9, (1,))
+    one, other = (
+        ObservationCodec(spaces.Dict([(k, box) for k in keys]), Perception())
+        for keys in ("ab", "ba")
+    )
+    assert (
+        one.encode({"b": [2], "a": [1]})[0].tolist()
+        == other.encode({"a": [1], "b": [2]})[0].tolist()
+        == [1, 2]
+    )
+
+
+@pytest.mark.parametrize(
+    ("space", "mask", "flags"),
+    [
+        (spaces.Discrete(3), [1, 0, 1], [1, 0, 1]),
+        (spaces.Discrete(3), (True, False, True), [1, 0, 1]),
+        (spaces.MultiDiscrete([2, 3]), np.array([1, 0, 0, 1, 1]), [1, 0, 0, 1, 1]),
+        (spaces.MultiDiscrete([2, 3]), (np.array([1, 0]), np.array([0, 1, 1])), [1, 0, 0, 1, 1]),
+        (spaces.MultiBinary(3), np.array([0, 1, 2], np.int8), [1, 0, 0, 1, 1, 1]),
+        (spaces.MultiBinary(2), np.array([True, False]), [1, 1, 1, 0]),
+        (spaces.Dict(b=spaces.Discrete(2), a=spaces.Discrete(2)), {"b": [0, 1]}, [1, 1, 0, 1]),
+        (spaces.Tuple([spaces.Box(0, 1), spaces.Discrete(2)]), (None, [0, 1]), [0, 1]),
+        (spaces.Tuple([spaces.Box(0, 1), spaces.Discrete(2)]), np.array([0, 1]), [0, 1]),
+    ],
+)
+def test_masks_in_each_customary_form(space, mask, flags):
+    assert ActionCodec(space).encode_mask(mask).tolist() == flags
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1)])
+@pytest.mark.parametrize("xp", [np, jnp])
+def test_images_become_grey_and_smaller_by_averaging(order, xp):
+    image = np.zeros((8, 12, 3), np.uint8)
+    image[:4, :3, 1] = 200
+    image = image.transpose(order)
+    space = spaces.Box(0, 255, image.shape, np.uint8)
+    _, (small,) = ObservationCodec(space, Perception(grayscale=True, resize=(2, 2))).encode(
+        image, xp
+    )
+    assert small.dtype == np.uint8
+    assert small[..., 0].tolist() == [[round(200 * 0.587 / 2), 0], [0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("space", "images"),
+    [
+        (spaces.Box(0, 255, (84, 84), np.uint8), ((84, 84, 1),)),
+        (spaces.Box(0, 255, (4, 84, 84), np.uint8), ((84, 84, 4),)),
+        (spaces.Box(0, 255, (4, 30, 40, 3), np.uint8), ((30, 40, 12),)),
+        (spaces.Box(0, 255, (10, 10, 16), np.uint8), ((10, 10, 16),)),
+        (spaces.Box(0, 1, (3, 32, 32)), ((32, 32, 3),)),
+        (spaces.Box(-5, 5, (32, 32)), ()),
+        (spaces.Box(0, 255, (128,), np.uint8), ()),
+    ],
+)
+def test_which_spaces_are_images(space, images):
+    assert Codec(space, spaces.Discrete(2)).spec.images == images
+
+
+@pytest.mark.parametrize(
+    "odd", [spaces.Text(3), spaces.Sequence(spaces.Discrete(2)), spaces.OneOf([spaces.Discrete(2)])]
+)
+def test_other_spaces_are_refused_by_name(odd):
+    with pytest.raises(
+        UsageError, match=rf"observation\['x'\] is a {type(odd).__name__}.*drop_keys=x"
+    ):
+        ObservationCodec(spaces.Dict(x=odd), Perception())
+
+
+@given(st.lists(st.floats(-5, 5), min_size=1, max_size=12))
+def test_taking_off_a_reward_offset_moves_every_return_equally(rewards):
+    scale = RewardScale(offset=100.0, span=6)
+    total = sum(scale(r, step, step == len(rewards)) for step, r in enumerate(rewards, 1))
+    assert total == pytest.approx(sum(rewards) - 600)

@@ -1,0 +1,123 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnasium import spaces
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tasks import Counter, host_loop, next_experience
+
+import upside
+from upside.core.codec import Codec
+from upside.core.protocols import Perception
+from upside.memory.episodes import PAGE, EpisodeStore
+from upside.memory.priorities import Priorities
+from upside.memory.replay import Replay
+from upside.run.footprint import state_bytes
+from upside.run.loop import _learn
+
+seeds = st.integers(0, 2**31 - 1)
+
+
+@given(seeds, st.sampled_from([40, 12]))
+def test_the_episode_store_keeps_the_best_that_fit_intact(seed, pages):
+    rng, kept = np.random.default_rng(seed), []
+    store = EpisodeStore.empty(jnp.zeros(()), episodes=5, limit=4 * PAGE)
+    store = store._replace(steps=jnp.zeros(pages * PAGE), pages=jnp.arange(pages))
+    for _ in range(6):
+        steps = rng.normal(size=(4 * PAGE, 3)).astype(np.float32)
+        lengths, ranks = rng.integers(0, 4 * PAGE + 1, 3), rng.integers(0, 9, 3).astype(np.float32)
+        store = jax.jit(EpisodeStore.add)(store, steps, lengths, ranks)
+        offered = [(ranks[i], steps[: lengths[i], i]) for i in range(3) if lengths[i]]
+        kept = sorted(offered + kept, key=lambda episode: -episode[0])[:5]
+        while sum(-(-len(rows) // PAGE) for _, rows in kept) > pages:
+            kept.pop()
+        assert store.count == len(kept)
+        contents = jax.jit(EpisodeStore.at)(store, jnp.arange(5)[:, None], jnp.arange(4 * PAGE))
+        for place, (rank, rows) in enumerate(kept):
+            assert (store.ranks[place], store.lengths[place]) == (rank, len(rows))
+            np.testing.assert_array_equal(np.array(contents)[place, : len(rows)], rows)
+
+
+@settings(max_examples=10)
+@given(seeds, st.sampled_from([1, 3]), st.sampled_from([1, 3]))
+def test_n_step_batches_equal_a_plain_loop_across_wraps_and_gaps(seed, n_steps, frames):
+    algorithm, rng = (
+        upside.A2C(n_envs=2, n_steps=6, frame_stack=frames),
+        np.random.default_rng(seed),
+    )
+    with host_loop(Counter, algorithm, seed=seed) as loop:
+        spec, steps = loop.collector.spec, {}
+        replay = Replay.empty(spec, size=60, lanes=2, window=6)
+        for _ in range(12):
+            loop.collector.under_way &= rng.random() < 0.8  # abandon the open episodes at times
+            window = next_experience(loop)
+            labels = len(steps) + np.arange(12).reshape(2, 6).T  # as actions, they identify steps
+            window = window._replace(action=labels[..., None].astype(np.float32))
+            replay, _ = jax.jit(Replay.add)(replay, window)
+            for place, label in np.ndenumerate(labels):
+                steps[label] = jax.tree.map(lambda array, place=place: array[place], window)
+
+    def following(label):
+        return steps.get(label + 1 + 6 * (label % 6 == 5))
+
+    draw = jax.jit(functools.partial(Replay.batch, spec=spec, gamma=0.5, n_steps=n_steps))
+    batch = jax.tree.map(np.array, draw(replay, *replay.uniform(rng.random((2, 300), np.float32))))
+    assert batch.valid.mean() > 0.6
+    for row in np.flatnonzero(batch.valid):
+        first = step = steps[int(batch.action[row, 0])]
+        reward, discount = step.reward, 0.5
+        for _ in range(n_steps - 1):
+            after = following(int(step.action[0]))
+            if after is None or after.percept.elapsed == 0:
+                break
+            step, reward, discount = after, reward + discount * after.reward, discount / 2
+        assert batch.reward[row] == reward
+        assert batch.discount[row] == (0 if step.terminated else discount)
+        np.testing.assert_array_equal(batch.percept.vector[row], first.percept.vector)
+        if not step.terminated:
+            np.testing.assert_array_equal(batch.next_percept.vector[row], step.next_percept.vector)
+            np.testing.assert_array_equal(batch.next_percept.mask[row], step.next_percept.mask)
+
+
+@given(seeds)
+def test_priorities_are_sampled_in_proportion(seed):
+    rng, tree, expected = np.random.default_rng(seed), Priorities.empty(700), np.zeros(700)
+    for _ in range(3):
+        index, values = rng.permutation(700)[:20], rng.random(20, np.float32)
+        tree, expected[index] = jax.jit(Priorities.set)(tree, index, values), values
+    index, found = jax.jit(Priorities.sample)(tree, np.linspace(0, 1, 5000, dtype=np.float32))
+    np.testing.assert_array_equal(found, expected[index])
+    assert found.min() > 0
+    np.testing.assert_allclose(
+        np.bincount(index, minlength=700) / 5000, expected / expected.sum(), atol=5e-4
+    )
+
+
+def test_a_million_atari_steps_take_under_eight_gigabytes():
+    seen = Perception(grayscale=True, resize=(84,), frame_stack=4)
+    spec = Codec(spaces.Box(0, 255, (210, 160, 3), np.uint8), spaces.Discrete(6), seen).spec
+    assert 7e9 < state_bytes(upside.DQN(buffer_size=1_000_000), spec) < 8e9
+
+
+@pytest.mark.parametrize("prioritized", [False, True])
+def test_learning_never_copies_the_replay_store(prioritized):
+    with host_loop(Counter, upside.DQN(buffer_size=2_000_000, prioritized=prioritized)) as loop:
+        state, _, clock = loop.position
+        learn = _learn.lower(
+            loop.algorithm, loop.seed, state, next_experience(loop), clock
+        ).compile()
+    assert learn.memory_analysis().temp_size_in_bytes < state.replay.slots.reward.nbytes / 2
+
+
+def test_a_store_too_large_for_the_machine_is_refused_with_its_size():
+    class Large(Counter):
+        observation_space = spaces.Box(0, 100, (5000,))
+
+        def show(self):
+            return np.zeros(5000, np.float32)
+
+    with pytest.raises(upside.UsageError, match=r"20,0\d\d\.\d GB .* Lower buffer_size"):
+        upside.train(Large, upside.DQN(buffer_size=10**9))
