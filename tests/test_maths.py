@@ -83,7 +83,7 @@ def test_samples_follow_the_log_probabilities_and_the_mask():
     assert shares[1] == 0
     np.testing.assert_allclose(actions[:, 2:].std(0), [0.5, 2], rtol=0.02)
     surprise = -jax.vmap(distribution.log_prob)(actions).mean()
-    assert surprise == pytest.approx(distribution.entropy(), abs=0.02)
+    assert surprise == pytest.approx(float(distribution.entropy()), abs=0.02)
     assert distribution.sample(jnp.full(MIXED.noise_size, 0.5)).tolist() == pytest.approx(
         [1, 0, 0.3, -2]
     )

@@ -20,7 +20,7 @@ from upside.core.experience import Clock, Percept, Steps, Trajectory
 from upside.core.protocols import Activation, Metrics
 from upside.core.settings import setting
 from upside.core.spec import Spec
-from upside.maths.descent import Descent, scheduled
+from upside.maths.descent import Descent, falling, scheduled
 from upside.maths.distributions import option_table, pick, random_action
 from upside.maths.moments import masked_mean
 from upside.memory.off_policy import OffPolicy, ValueScale
@@ -139,11 +139,9 @@ class DQN(OffPolicy[State]):
         )
 
     def behaviour(self, state: State, clock: Clock) -> EpsilonGreedy:
-        progress = jnp.minimum((1 - clock.remaining) / max(self.exploration_fraction, 1e-9), 1)
         first, last = self.exploration_initial_eps, self.exploration_final_eps
-        epsilon = jnp.where(
-            clock.steps < self.learning_starts, 1, first + progress * (last - first)
-        )
+        epsilon = last + (first - last) * falling(self.exploration_fraction, clock)
+        epsilon = jnp.where(clock.steps < self.learning_starts, 1, epsilon)
         return EpsilonGreedy(state.learner.online, epsilon.astype(jnp.float32))
 
     def targets(self, learner: Learner, batch: Batch, scale: ValueScale) -> Array:

@@ -17,7 +17,7 @@ from upside.core.experience import Clock, Percept, Steps, Trajectory
 from upside.core.protocols import Activation, Metrics
 from upside.core.settings import setting
 from upside.core.spec import Spec
-from upside.maths.descent import Descent, scheduled
+from upside.maths.descent import Descent, falling, scheduled
 from upside.maths.distributions import normal_noise, random_action, squashed_normal
 from upside.maths.moments import masked_mean
 from upside.memory.off_policy import OffPolicy, ValueScale
@@ -87,13 +87,17 @@ class SAC(OffPolicy[State]):
 
     n_envs: int = setting(4, "Copies of the environment that run side by side.", least=1)
     net_arch: tuple[int, ...] = setting((64, 64), "Widths of the hidden layers.", least=1)
-    activation: Activation = setting("relu", "Activation of the hidden layers.")
+    activation: Activation = setting("norm_relu", "Activation of the hidden layers.")
     updates_per_step: float = setting(0.5, "Gradient steps for each environment step.", above=0)
-    learning_rate: float = setting(1e-3, "Adam's step size.", above=0)
+    learning_rate: float = setting(2e-3, "Adam's step size.", above=0)
     lr_schedule: Literal["constant", "linear"] = setting("constant", "Whether it falls to zero.")
     tau: float = setting(0.01, "How far the target critics move at each update.", above=0, most=1)
     ent_coef: float | None = setting(None, "A fixed temperature; none: learn it.", above=0)
     target_entropy: float | None = setting(None, "What the temperature aims at; none: −1 a dial.")
+
+    exploration_fraction: float = setting(
+        0.5, "Share of the run over which that aim falls from 1 a dial higher.", least=0, most=1
+    )
 
     def plan(self, spec: Spec) -> Steps:
         if spec.choices:
@@ -143,13 +147,18 @@ class SAC(OffPolicy[State]):
         return loss, (features, masked_mean(values[0], batch.valid))
 
     def actor_loss(
-        self, actor: Actor, critics: Critics, features: Array, noise: Array, scale: ValueScale
+        self,
+        actor: Actor,
+        critics: Critics,
+        features: Array,
+        noise: Array,
+        scale: ValueScale,
+        wanted: Array,
     ) -> tuple[Array, Array]:
         """Return α log π − min Q, plus a term that raises α while the entropy is too low."""
         spec = critics.encoder.spec
         action, log_prob = squashed_normal(actor.head(features), noise, spec)
         entropy = -log_prob.mean()
-        wanted = -spec.dials if self.target_entropy is None else self.target_entropy
         tuning = actor.log_temperature * jax.lax.stop_gradient(entropy - wanted)
         value = critics(features, action).min(0).mean()
         return tuning - value - self.temperature(actor, scale) * entropy, entropy
@@ -165,6 +174,9 @@ class SAC(OffPolicy[State]):
         draws = jax.random.uniform(key, shape, minval=1e-7)
         picks, noise = draws[..., 0], normal_noise(draws[..., 1:])
 
+        wanted = -spec.dials if self.target_entropy is None else self.target_entropy
+        wanted += spec.dials * falling(self.exploration_fraction, clock)
+
         def update(i: Array, carry: tuple[Learner, Metrics]) -> tuple[Learner, Metrics]:
             actor, actor_optimiser, critics, critic_optimiser, target = learner = carry[0]
             batch = replay.batch(*replay.uniform(picks[i]), spec, self.gamma, self.n_steps)
@@ -173,7 +185,7 @@ class SAC(OffPolicy[State]):
             )(critics, batch, self.targets(learner, batch, noise[i, 0], scale))
             critics, critic_optimiser = _DESCENT.step(critics, gradient, critic_optimiser, rate)
             slope, entropy = jax.grad(self.actor_loss, has_aux=True)(
-                actor, critics, features, noise[i, 1], scale
+                actor, critics, features, noise[i, 1], scale, wanted
             )
             actor, actor_optimiser = _DESCENT.step(actor, slope, actor_optimiser, rate)
             target = optax.incremental_update(critics, target, self.tau)

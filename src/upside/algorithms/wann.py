@@ -25,10 +25,8 @@ from upside.networks.encoder import Encoder
 from upside.networks.layers import Initialiser, replace
 from upside.networks.topology import Genome, GraphPolicy
 
-_WEIGHTS = (-2.0, -1.0, -0.5, 0.5, 1.0, 2.0)
 _FINE_WEIGHTS = tuple(quarter / 4 for quarter in range(-12, 13) if quarter)
 _CHOOSING = 0.04  # share of the budget
-_SIMPLICITY_ODDS = 0.8  # that a generation is ranked by its connections, and not its best score
 _DESCENT = Descent("adam")
 
 
@@ -46,9 +44,10 @@ class WANN(Algorithm[State]):
     name = "wann"
     default_steps = 10_000_000
 
-    n_envs: int = setting(64, "Copies of the environment that run side by side.", least=1)
-    population: int = setting(
-        64, "Graphs in a generation. Each is tried at six weights.", least=4, most=4096
+    n_envs: int = setting(32, "Copies of the environment that run side by side.", least=1)
+    population: int = setting(64, "Graphs in a generation.", least=4, most=4096)
+    shared_weights: tuple[float, ...] = setting(
+        (-2.0, -1.0, -0.5, 0.5, 1.0, 2.0), "The weights that each graph is tried at."
     )
     n_eval_episodes: int = setting(1, "Episodes for each graph and weight.", least=1)
     max_nodes: int = setting(24, "Most hidden nodes in a graph.", least=1, most=1024)
@@ -57,15 +56,26 @@ class WANN(Algorithm[State]):
     )
     cull_fraction: float = setting(0.2, "Share of the worst that never breed.", least=0, most=0.9)
     tournament_size: int = setting(8, "Graphs that compete to be each parent.", least=1)
+    simplicity: float = setting(
+        0.8, "Chance of ranking by fewest connections, in place of best weight.", least=0, most=1
+    )
     tune_fraction: float = setting(
         0.0, "Share of the budget for tuning each weight.", least=0, most=0.9
     )
-    delta_std: float = setting(0.05, "How far the weights are tried while tuning.", above=0)
-    learning_rate: float = setting(0.02, "Adam's first step size while tuning.", above=0)
+    delta_std: float = setting(0.15, "How far the weights are tried as tuning starts.", above=0)
+    learning_rate: float = setting(0.05, "Adam's first step size while tuning.", above=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.shared_weights or 0 in self.shared_weights or self.members % 2:
+            raise UsageError(
+                "shared_weights needs at least one weight and no zero, and their number times "
+                "population must be even"
+            )
 
     @property
     def members(self) -> int:
-        return self.population * len(_WEIGHTS)
+        return self.population * len(self.shared_weights)
 
     def plan(self, spec: Spec) -> Scores:
         if spec.images:
@@ -82,9 +92,7 @@ class WANN(Algorithm[State]):
         genomes = jax.vmap(Genome.minimal, (0, None))(
             jax.random.uniform(draw.key(), shape), self.max_nodes
         )
-        champion = GraphPolicy(
-            encoder, 1.0 * genomes.enabled[0], genomes.activations[0], jnp.ones(())
-        )
+        champion = GraphPolicy.of(encoder, take(genomes, jnp.array(0)), 1.0)
         strategy = Strategy.around(
             champion.weights.ravel(), self.members // 2, _DESCENT, draw.key()
         )
@@ -97,13 +105,14 @@ class WANN(Algorithm[State]):
         ends = jnp.array([self.tune_fraction + _CHOOSING, self.tune_fraction])
         return (clock.remaining <= ends).sum()
 
+    def tuning_left(self, clock: Clock) -> Array:
+        return clock.remaining / (self.tune_fraction or 1)
+
     def candidate(self, state: State, member: Array, weights: tuple[float, ...]) -> GraphPolicy:
         """Return one of the graphs at one of the weights. The last weight varies fastest."""
         graph, which = jnp.divmod(member, len(weights))
         genome, weight = take(state.genomes, graph), jnp.array(weights)[which]
-        return GraphPolicy(
-            state.champion.encoder, genome.enabled * weight, genome.activations, weight
-        )
+        return GraphPolicy.of(state.champion.encoder, genome, weight)
 
     def tuned(self, champion: GraphPolicy, weights: Array) -> GraphPolicy:
         links = champion.weights != 0
@@ -114,11 +123,10 @@ class WANN(Algorithm[State]):
             return jax.vmap(lambda i: self.candidate(state, i, weights))(jnp.arange(self.members))
 
         def perturbed() -> GraphPolicy:
-            return jax.vmap(lambda w: self.tuned(state.champion, w))(
-                state.strategy.ask(self.delta_std)
-            )
+            tried = state.strategy.ask(self.delta_std * (0.1 + 0.9 * self.tuning_left(clock)))
+            return jax.vmap(lambda weights: self.tuned(state.champion, weights))(tried)
 
-        stages = lambda: tried_at(_WEIGHTS), lambda: tried_at(_FINE_WEIGHTS), perturbed
+        stages = lambda: tried_at(self.shared_weights), lambda: tried_at(_FINE_WEIGHTS), perturbed
         return jax.lax.switch(self.stage(clock), stages)
 
     def crown(self, state: State, champion: GraphPolicy) -> State:
@@ -132,7 +140,7 @@ class WANN(Algorithm[State]):
         draws = jax.random.uniform(key, (count, 5 + self.tournament_size))
         connections = state.genomes.enabled.sum((1, 2))
         simplicity = jnp.where(connections > 0, -connections, -jnp.inf)
-        second = jnp.where(draws[0, 4] < _SIMPLICITY_ODDS, simplicity, best)
+        second = jnp.where(draws[0, 4] < self.simplicity, simplicity, best)
         ranking = jnp.lexsort((-mean, pareto_fronts(mean, second)))
 
         breeders = max(1, round(count * (1 - self.cull_fraction)))
@@ -141,8 +149,10 @@ class WANN(Algorithm[State]):
         children = jax.vmap(Genome.mutated)(take(state.genomes, parents), draws[:, :4])
         survivors = take(state.genomes, elite[jnp.argsort(-mean[elite])])
         genomes = jax.tree.map(lambda new, old: new.at[: len(old)].set(old), children, survivors)
-        winner = ranking[0] * len(_WEIGHTS) + by_weight[ranking[0]].argmax()
-        return self.crown(state, self.candidate(state, winner, _WEIGHTS))._replace(genomes=genomes)
+        winner = ranking[0] * len(self.shared_weights) + by_weight[ranking[0]].argmax()
+        return self.crown(state, self.candidate(state, winner, self.shared_weights))._replace(
+            genomes=genomes
+        )
 
     def choose(self, state: State, scores: Array) -> State:
         """Try the leading graphs on a fine grid of weights, over many generations' episodes."""
@@ -151,7 +161,7 @@ class WANN(Algorithm[State]):
         return self.crown(state, champion)._replace(trials=trials)
 
     def tune(self, state: State, scores: Array, clock: Clock, key: Array) -> State:
-        rate = self.learning_rate * clock.remaining / (self.tune_fraction or 1)
+        rate = self.learning_rate * self.tuning_left(clock)
         strategy = state.strategy.tell(scores, None, _DESCENT, rate, key)
         return state._replace(
             strategy=strategy, champion=self.tuned(state.champion, strategy.centre)

@@ -62,6 +62,9 @@ class VectorLanes:
         self._env, self._codec, count = env, codec, lane_count(env)
         self.board = Board(codec.spec, count)
         self.local = [Lane(index, codec, self.board) for index in range(count)]
+        # Idle lanes keep their masks apart, since the board still shows how their episodes ended.
+        spare = Board(codec.spec, count)
+        self._idle = [Lane(index, codec, spare) for index in range(count)]
         mode = getattr(env, "metadata", {}).get("autoreset_mode", AutoresetMode.NEXT_STEP)
         inner = getattr(env, "unwrapped", env)
         # Gymnasium's own classes write their mode into metadata that their instances share.
@@ -98,7 +101,7 @@ class VectorLanes:
     def _step(self) -> list[Episode]:
         board, actions = self.board, self._codec.actions
         for index in np.flatnonzero(~board.running):
-            board.action[index] = actions.sample(board.percept.mask[index], self._rng)
+            board.action[index] = actions.sample(self._idle[index].sensor.mask, self._rng)
         observations, rewards, terminated, truncated, infos = unpack_step(
             self._env.step(actions.decode(board.action))
         )
@@ -140,7 +143,7 @@ class VectorLanes:
             self._where = f"lane {lane.index}, at the start of an episode"
             lane.begin(seed, observation, info)
         else:
-            lane.look(observation, info, over=False)
+            self._idle[lane.index].look(observation, info, over=False)
 
     def close(self) -> None:
         """Leave the environment open: it belongs to whoever made it."""

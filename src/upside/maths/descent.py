@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from upside.core.experience import Clock, Tensor
@@ -16,6 +17,11 @@ Tree = TypeVar("Tree")
 def scheduled(rate: float, schedule: str, clock: Clock) -> Tensor:
     """Return the step size now: constant, or falling in a line to zero at the budget's end."""
     return rate * clock.remaining if schedule == "linear" else rate
+
+
+def falling(fraction: float, clock: Clock) -> Tensor:
+    """Go in a line from 1 to 0 over the first `fraction` of the budget."""
+    return jnp.maximum(1 - (1 - clock.remaining) / fraction, 0) if fraction else 0.0
 
 
 @dataclass(frozen=True)

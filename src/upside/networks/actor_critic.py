@@ -114,8 +114,14 @@ class Critic(eqx.Module):
         return (self.head(features)[..., 0] - self.returns.standardise(targets)) ** 2
 
     def observe(self, targets: Array, valid: Array) -> Critic:
-        latest = Moments.of(targets, valid)
-        return replace(self, returns=self.returns.merge(latest, _RETURNS_REMEMBERED))
+        """Update the statistics, and undo their effect on the values (PopArt, arXiv 1602.07714)."""
+        old, (*hidden, last) = self.returns, self.head.layers
+        new = old.merge(Moments.of(targets, valid), _RETURNS_REMEMBERED)
+        stretch, shift = (
+            jnp.where(old.count > 0, x / new.std, 0) for x in (old.std, old.mean - new.mean)
+        )
+        last = replace(last, weight=last.weight * stretch, bias=last.bias * stretch + shift)
+        return replace(self, head=replace(self.head, layers=(*hidden, last)), returns=new)
 
 
 class Appraisal(NamedTuple):

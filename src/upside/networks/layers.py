@@ -77,7 +77,10 @@ class MLP(eqx.Module):
         self, widths: Sequence[int], activation: str, draw: Initialiser, last_gain: float
     ) -> None:
         *hidden, last = itertools.pairwise(widths)
-        self.layers = (*(Dense(*pair, draw) for pair in hidden), Dense(*last, draw, last_gain))
+        layers = [Dense(*pair, draw) for pair in hidden]
+        if layers and activation != "tanh":  # a constant observation is all zeros, and kills ReLU
+            layers[0] = replace(layers[0], bias=0.1 * draw.normal(widths[1]))
+        self.layers = (*layers, Dense(*last, draw, last_gain))
         self.activation = activation
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:

@@ -17,6 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 from upside.core.experience import Percept
 from upside.maths.distributions import best_action
 from upside.networks.encoder import Encoder
+from upside.networks.layers import replace
 
 ACTIVATIONS = ("linear", "step", "sin", "cos", "gauss", "tanh", "sigmoid", "negate", "abs", "relu")
 # The chances of: another activation, a split connection, a new one, and one enabled again.
@@ -32,6 +33,17 @@ def activate(kind: Int[Array, ""], x: Float[Array, ""]) -> Float[Array, ""]:
     for number, result in enumerate(results):
         value = jnp.where(kind == number, result, value)
     return value.clip(-1e6, 1e6)
+
+
+@jax.custom_batching.custom_vmap
+def _most(count: Array) -> Array:
+    """Return the count, or under `vmap` the largest of all, so that one loop serves every lane."""
+    return count
+
+
+@_most.def_vmap
+def _most_of_batch(size: int, batched: list[bool], count: Array) -> tuple[Array, bool]:
+    return count.max(), False
 
 
 def _one_of(allowed: Bool[Array, "*shape"], draw: Array) -> tuple[Array, ...]:
@@ -111,12 +123,18 @@ class GraphPolicy(eqx.Module):
     encoder: Encoder
     weights: Float[Array, "sources targets"]  # zero where there is no connection
     activations: Int[Array, "hidden"]
+    used: Int[Array, ""]
     shared_weight: Float[Array, ""]
+
+    @classmethod
+    def of(cls, encoder: Encoder, genome: Genome, weight: Array | float) -> GraphPolicy:
+        weight = jnp.float32(weight)
+        return cls(encoder, genome.enabled * weight, genome.activations, genome.used, weight)
 
     def sharing(self, weight: Array | float) -> GraphPolicy:
         """Return the same graph with this weight on every connection."""
         weight = jnp.float32(weight)
-        return GraphPolicy(self.encoder, (self.weights != 0) * weight, self.activations, weight)
+        return replace(self, weights=(self.weights != 0) * weight, shared_weight=weight)
 
     def initial_carry(self, noise: Array) -> Array:
         return jnp.zeros(0)
@@ -129,5 +147,5 @@ class GraphPolicy(eqx.Module):
             return sums + value * self.weights[len(inputs) + node]
 
         direct = (inputs[:, None] * self.weights[: len(inputs)]).sum(0)
-        outputs = jax.lax.fori_loop(0, hidden, fire, direct)[hidden:]
+        outputs = jax.lax.fori_loop(0, _most(self.used), fire, direct)[hidden:]
         return carry, best_action(outputs, percept.mask, self.encoder.spec)

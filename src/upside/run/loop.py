@@ -32,14 +32,19 @@ def _key(seed: Tensor, purpose: int, counter: Tensor = 0) -> Tensor:
     return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
+def _firm(tree: Any) -> Any:
+    """Drop JAX's weak types. One that came or went between calls would mean compiling again."""
+    return jax.tree.map(lambda array: jnp.asarray(array, jnp.result_type(array)), tree)
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def initial_state(algorithm: Algorithm[Any], spec: Spec, seed: Tensor) -> Any:
-    return algorithm.init(spec, _key(seed, _INIT))
+    return _firm(algorithm.init(spec, _key(seed, _INIT)))
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _behaviour(algorithm: Algorithm[Any], state: Any, clock: Clock) -> Policy:
-    return algorithm.behaviour(state, clock)
+    return _firm(algorithm.behaviour(state, clock))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -51,7 +56,7 @@ def _policy(algorithm: Algorithm[Any], state: Any) -> Policy:
 def _learn(
     algorithm: Algorithm[Any], seed: Tensor, state: Any, experience: Any, clock: Clock
 ) -> tuple[Any, Metrics]:
-    return algorithm.learn(state, experience, clock, _key(seed, _LEARN, clock.iteration))
+    return _firm(algorithm.learn(state, experience, clock, _key(seed, _LEARN, clock.iteration)))
 
 
 class Position(NamedTuple):

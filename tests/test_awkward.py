@@ -1,0 +1,180 @@
+"""People's own environments, with default settings."""
+
+import functools
+import re
+
+import awkward_envs
+import numpy as np
+import pytest
+from awkward_envs import CASES
+from gymnasium import spaces
+from tasks import assert_same, play, train
+
+import upside
+from upside import algorithms
+
+LEARNABLE = [name for name, case in CASES.items() if case.solved is not None]
+BROKEN = [name for name, case in CASES.items() if case.error]
+BRIEF = {
+    "dqn": {"learning_starts": 32, "buffer_size": 500, "batch_size": 8},
+    "sac": {"learning_starts": 32, "buffer_size": 500, "batch_size": 8},
+    "udrl": {"n_updates": 2, "batch_size": 8},
+    "wann": {"population": 4, "max_nodes": 2},
+}
+
+
+@pytest.mark.parametrize("name", LEARNABLE)
+def test_ppo_solves(name):
+    case = CASES[name]
+    algorithm = upside.PPO(memory="memory" in case.needs, deterministic=True)
+    for seed in range(3):
+        agent = train(case.make, algorithm, steps=29_000, seed=seed, eval_episodes=100)
+        assert agent.steps <= 30_000
+        assert agent.verdict.agent.mean >= case.solved
+
+
+@pytest.mark.parametrize("name", BROKEN)
+@pytest.mark.parametrize("algorithm", algorithms.CLASS_NAMES)
+def test_a_broken_environment_is_named(name, algorithm):
+    def make():
+        env = CASES[name].make()
+        if algorithm == "sac":
+            env.action_space = spaces.Box(-1, 1, ())
+        return env
+
+    with pytest.raises(upside.UpsideError) as failure:
+        train(make, algorithm)
+    assert re.search(CASES[name].error, str(failure.value))
+
+
+class Everything(awkward_envs.MaskInInfo):
+    """All that is awkward at once. Its base class asserts that each action is in the space."""
+
+    def __init__(self, choices, dials, pixels):
+        self.observation_space = spaces.Dict(
+            far=spaces.Box(-np.inf, np.inf, (2,), np.float64),
+            extras=spaces.Tuple([spaces.Discrete(3, start=5), spaces.MultiDiscrete([2, 5000])]),
+            **{"picture": spaces.Box(0, 255, (3, 14, 15), np.uint8)} if pixels else {},
+        )
+        actions = (
+            {"door": spaces.Discrete(6, start=-2), "switches": spaces.MultiBinary(2)}
+            if choices
+            else {}
+        )
+        if dials:
+            actions |= {
+                "whole": spaces.Box(3, 9, (2, 1), np.int16),
+                "open": spaces.Box(10, np.inf, ()),
+            }
+        self.action_space = spaces.Dict(actions)
+        self.observation_space.seed(0)
+
+    def _observe(self):
+        return self.observation_space.sample() | {"far": 1e12 + self.np_random.random(2)}
+
+    def _info(self):
+        return {"action_mask": {"door": self.legal & self._running}}
+
+    def _score(self, action):
+        return super()._score(action["door"] + 2) if "door" in action else -float(action["open"])
+
+
+@pytest.mark.parametrize("name", algorithms.CLASS_NAMES)
+def test_every_algorithm_acts_legally_before_and_after_saving(name):
+    make = functools.partial(Everything, name != "sac", name != "dqn", name != "wann")
+    settings = BRIEF.get(name, {}) | {"frame_stack": 2}
+    if name in ("ppo", "a2c", "reinforce"):
+        settings["memory"] = True
+    agent = train(make, name, settings=settings, steps=300, out="run")
+    assert_same(play(upside.load("run"), make(), 3), play(agent, make(), 3))
+
+
+@pytest.mark.parametrize(
+    ("name", "case", "fitting"),
+    [
+        ("dqn", "FarBounds", "sac"),
+        ("dqn", "MixedAction", "ppo"),
+        ("sac", "ReusedArray", "dqn"),
+        ("wann", "ChannelsLast", "ppo"),
+    ],
+)
+def test_a_refusal_names_an_algorithm_that_fits(name, case, fitting):
+    with pytest.raises(upside.UsageError, match=f"Use {fitting}"):
+        train(CASES[case].make, name)
+
+
+@pytest.mark.parametrize("name", ["a2c", "reinforce"])
+def test_memory_is_learned_by_the_rest_of_the_family(name):
+    case = CASES["RememberCue"]
+    assert (
+        train(case.make, name, settings={"memory": True}, steps=15_000).verdict.agent.mean
+        >= case.solved
+    )
+
+
+class Rescaled(awkward_envs.HugeScale):
+    def __init__(self, offset, unit):
+        super().__init__()
+        self.offset, self.unit = offset, unit
+
+    def _observe(self):
+        return self.offset + self.unit * (
+            np.array([self.cue, 0]) + self.np_random.uniform(-0.2, 0.2, 2)
+        )
+
+    def _score(self, action):
+        return self.offset + self.unit * (action == self.cue)
+
+
+@pytest.mark.parametrize(
+    ("offset", "unit"), [(1e10, 1.0), (-500.0, 1.0), (0.0, 1e-25), (0.0, 1e25)]
+)
+def test_any_offset_and_scale_is_learned(offset, unit):
+    agent = train(Rescaled, env_kwargs={"offset": offset, "unit": unit}, steps=10_000, out="run")
+    assert (agent.verdict.agent.mean - 4 * offset) / unit > 3.6
+    assert (
+        play(upside.load("run"), Rescaled(offset, unit), 0)[1] - 4 * offset
+    ) / unit == pytest.approx(4)
+
+
+class MaskInObservation(awkward_envs._Doors):
+    def __init__(self):
+        super().__init__()
+        self.observation_space = spaces.Dict(
+            cue=self.observation_space, action_mask=spaces.MultiBinary(6)
+        )
+
+    def _observe(self):
+        return {"cue": super()._observe(), "action_mask": self.legal.astype(np.int8)}
+
+
+def test_a_mask_in_the_observation_is_obeyed():
+    agent = train(MaskInObservation, "a2c", steps=500)
+    assert agent.codec.mask_source == 'observation["action_mask"]'
+    assert all(len(play(agent, MaskInObservation(), seed)[0]) == 4 for seed in range(20))
+
+
+def test_acting_without_the_mask_that_training_had_is_warned_of():
+    agent = train(awkward_envs.MaskInInfo, "a2c", steps=1)
+    with pytest.warns(UserWarning, match="action_mask"):
+        agent.act(np.zeros(3, np.float32))
+
+
+class Frames(awkward_envs.ChannelsLast):
+    rounds = 7
+
+
+def test_act_takes_raw_frames_and_plays_as_evaluation_does():
+    settings = {"grayscale": True, "resize": (6, 6), "frame_stack": 3, "action_repeat": 2}
+    train(Frames, "a2c", settings=settings, steps=500, out="run")
+    agent = upside.load("run")
+    assert agent.codec.spec.images == ((6, 6, 3),)
+    result = upside.evaluate(agent, Frames, episodes=10)
+    assert result.lengths.tolist() == [4] * 10
+    assert [play(agent, Frames(), 2**30 + i)[1] for i in range(10)] == result.returns.tolist()
+
+
+def test_a_repeated_action_stops_when_it_becomes_illegal():
+    agent = train(awkward_envs.MaskInInfo, "a2c", settings={"action_repeat": 4}, steps=300)
+    assert 1 < agent.verdict.agent.lengths.mean() < 4
+    assert len(play(agent, awkward_envs.MaskInInfo(), 0)[0]) == 4

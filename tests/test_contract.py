@@ -1,0 +1,57 @@
+"""What every algorithm must do. A new one joins by its name."""
+
+import json
+import logging
+from pathlib import Path
+
+import gymnasium as gym
+import jax
+import pytest
+from tasks import Signal, assert_same, play, train
+
+import upside
+from upside import algorithms
+from upside.envs.compiled.adapter import AsGymnasium
+
+SMALL = {
+    "reinforce": {"learning_rate": 0.02},
+    "dqn": {"net_arch": (32,), "batch_size": 32, "learning_starts": 100, "buffer_size": 2000},
+    "sac": {"net_arch": (32,), "batch_size": 32, "learning_starts": 100, "buffer_size": 2000},
+    "udrl": {"n_updates": 10, "batch_size": 64},
+    "wann": {"population": 8, "max_nodes": 2, "n_eval_episodes": 4, "tune_fraction": 0.3},
+}
+TASKS = {name: Signal(continuous=name in ("sac", "es", "a2c")) for name in algorithms.CLASS_NAMES}
+STEPS = 8_000
+
+
+def small(name):
+    return algorithms.named(name)(**SMALL.get(name, {}))
+
+
+@pytest.mark.parametrize("name", algorithms.CLASS_NAMES)
+def test_learns_compiles_once_saves_loads_and_agrees_across_collectors(name, caplog):
+    env, algorithm = TASKS[name], small(name)
+    for compiled, loop in ((True, "_iterate_until"), (False, "_learn")):
+        caplog.clear()
+        with jax.log_compiles(), caplog.at_level(logging.WARNING):
+            agent = train(
+                env, algorithm, steps=STEPS, compiled=compiled, out=loop, eval_episodes=100
+            )
+        assert caplog.text.count(f"Compiling jit({loop})") == 1
+        result = agent.verdict.agent
+        assert agent.verdict.learned
+        assert result.returns.sum() > 0.85 * result.lengths.sum()
+
+    loaded = upside.load("_learn")
+    assert loaded.algorithm == algorithm
+    assert_same(loaded.policy, agent.policy)
+    real = gym.wrappers.TimeLimit(AsGymnasium(env), env.max_episode_steps)
+    for seed in range(5):
+        assert_same(play(loaded, real, seed), play(agent, real, seed))
+
+    first, second = (
+        Path(run, "metrics.jsonl").read_text().splitlines() for run in ("_iterate_until", "_learn")
+    )
+    for ours, theirs in list(zip(first, second, strict=False))[:3]:
+        ours, theirs = (dict(json.loads(row), seconds=0) for row in (ours, theirs))
+        assert ours == pytest.approx(theirs, rel=1e-2, abs=1e-3)
