@@ -18,8 +18,8 @@ REPLAY = {
     "buffer_size": 500,
 }
 ALGORITHMS = {
-    "ppo": upside.PPO(gamma=0.9, n_envs=4, n_epochs=2),
-    "a2c": upside.A2C(gamma=0.9, n_envs=4),
+    "ppo": upside.PPO(gamma=0.9, n_envs=4, learning_rate=5e-3),
+    "a2c": upside.A2C(gamma=0.9, n_envs=2, learning_rate=5e-3),
     "reinforce": upside.REINFORCE(gamma=0.9, n_episodes=4),
     "dqn": upside.DQN(**REPLAY, target_update_interval=32, updates_per_step=0.5),
     "plain dqn": upside.DQN(
@@ -43,7 +43,7 @@ def value(name, state, window):
         return state.learner.online(percept).max() * state.scale.unit
     if name == "sac":
         critics = state.learner.critics
-        return critics(critics.encoder(percept), np.zeros(1)).min() * state.scale.unit
+        return critics(critics.encoder(percept), window.action[0, 0]).min() * state.scale.unit
     networks = getattr(state, "networks", state)
     return networks.critic(networks.actor.encoder(percept))
 

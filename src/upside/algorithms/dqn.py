@@ -20,7 +20,7 @@ from upside.core.experience import Clock, Percept, Steps, Trajectory
 from upside.core.protocols import Activation, Metrics
 from upside.core.settings import setting
 from upside.core.spec import Spec
-from upside.maths.descent import Descent, falling, scheduled
+from upside.maths.descent import Descent, falling, scheduled, towards
 from upside.maths.distributions import option_table, pick, random_action
 from upside.maths.moments import masked_mean
 from upside.memory.off_policy import OffPolicy, ValueScale
@@ -164,7 +164,10 @@ class DQN(OffPolicy[State]):
         spec, lanes, steps = online.spec, self.n_envs, window.valid.sum()
         replay, slots = state.replay.add(window)
         scale = state.scale.observe(window)
-        online = replace(online, encoder=online.encoder.observe(window.percept, window.valid))
+        online, target = (
+            replace(each, encoder=each.encoder.observe(window.percept, window.valid))
+            for each in (online, target)
+        )
         if priorities is not None:
             fresh = jnp.where(window.valid, slots * lanes + jnp.arange(lanes), 2**31 - 1).ravel()
             priorities = priorities.set(fresh, jnp.full(fresh.shape, priorities.highest))
@@ -197,5 +200,5 @@ class DQN(OffPolicy[State]):
         learner, metrics = jax.lax.fori_loop(0, due, update, start)
 
         moves, since_copy = jnp.divmod(state.since_copy + steps, self.target_update_interval)
-        target = optax.incremental_update(learner.online, target, 1 - (1 - self.tau) ** moves)
+        target = towards(target, learner.online, 1 - (1 - self.tau) ** moves)
         return State(learner._replace(target=target), replay, scale, credit, since_copy), metrics

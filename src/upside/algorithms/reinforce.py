@@ -15,7 +15,7 @@ import optax
 from jaxtyping import Array
 
 from upside.core.experience import Clock, Episodes, Trajectory
-from upside.core.protocols import Metrics
+from upside.core.protocols import CANDIDATES, Metrics
 from upside.core.settings import setting
 from upside.core.spec import Spec
 from upside.maths.batches import sequences, take
@@ -44,6 +44,7 @@ class REINFORCE(ActorSettings[State]):
     name = "reinforce"
     default_steps = 1_000_000
 
+    candidates: int = setting(12, CANDIDATES, least=0, most=100)
     n_episodes: int = setting(16, "Episodes in each update.", least=1)
     credit: Literal["reward_to_go", "episode"] = setting(
         "reward_to_go", "What an action is credited with: later rewards, or the whole return."

@@ -14,10 +14,10 @@ from jaxtyping import Array, Float
 
 from upside.core.errors import UsageError
 from upside.core.experience import Clock, Percept, Steps, Trajectory
-from upside.core.protocols import Activation, Metrics
+from upside.core.protocols import CANDIDATES, Activation, Metrics
 from upside.core.settings import setting
 from upside.core.spec import Spec
-from upside.maths.descent import Descent, falling, scheduled
+from upside.maths.descent import Descent, falling, scheduled, towards
 from upside.maths.distributions import normal_noise, random_action, squashed_normal
 from upside.maths.moments import masked_mean
 from upside.memory.off_policy import OffPolicy, ValueScale
@@ -86,6 +86,7 @@ class SAC(OffPolicy[State]):
     default_steps = 100_000
 
     n_envs: int = setting(4, "Copies of the environment that run side by side.", least=1)
+    candidates: int = setting(12, CANDIDATES, least=0, most=100)
     net_arch: tuple[int, ...] = setting((64, 64), "Widths of the hidden layers.", least=1)
     activation: Activation = setting("norm_relu", "Activation of the hidden layers.")
     updates_per_step: float = setting(0.5, "Gradient steps for each environment step.", above=0)
@@ -167,8 +168,11 @@ class SAC(OffPolicy[State]):
         self, state: State, window: Trajectory, clock: Clock, key: Array
     ) -> tuple[State, Metrics]:
         replay, _ = state.replay.add(window)
-        scale, critics = state.scale.observe(window), state.learner.critics
-        critics = critics._replace(encoder=critics.encoder.observe(window.percept, window.valid))
+        scale = state.scale.observe(window)
+        critics, target = (
+            each._replace(encoder=each.encoder.observe(window.percept, window.valid))
+            for each in (state.learner.critics, state.learner.target)
+        )
         spec, rate = critics.encoder.spec, scheduled(self.learning_rate, self.lr_schedule, clock)
         shape = self.most_updates, 2, self.batch_size, 1 + spec.dials
         draws = jax.random.uniform(key, shape, minval=1e-7)
@@ -188,13 +192,13 @@ class SAC(OffPolicy[State]):
                 actor, critics, features, noise[i, 1], scale, wanted
             )
             actor, actor_optimiser = _DESCENT.step(actor, slope, actor_optimiser, rate)
-            target = optax.incremental_update(critics, target, self.tau)
+            target = towards(target, critics, self.tau)
             metrics = {"loss": loss, "value": value * scale.unit, "entropy": entropy}
             return Learner(actor, actor_optimiser, critics, critic_optimiser, target), metrics
 
         due, credit = self.updates_due(state.credit, window.valid.sum(), clock)
         zeros = dict.fromkeys(("loss", "value", "entropy"), 0.0)
-        start = state.learner._replace(critics=critics), zeros
+        start = state.learner._replace(critics=critics, target=target), zeros
         learner, metrics = jax.lax.fori_loop(0, due, update, start)
         metrics["temperature"] = self.temperature(learner.actor, scale) * scale.unit
         return State(learner, replay, scale, credit), metrics

@@ -62,8 +62,8 @@ class WANN(Algorithm[State]):
     tune_fraction: float = setting(
         0.0, "Share of the budget for tuning each weight.", least=0, most=0.9
     )
-    delta_std: float = setting(0.15, "How far the weights are tried as tuning starts.", above=0)
-    learning_rate: float = setting(0.05, "Adam's first step size while tuning.", above=0)
+    delta_std: float = setting(0.05, "How far the weights are tried as tuning starts.", above=0)
+    learning_rate: float = setting(0.03, "Adam's first step size while tuning.", above=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -14,6 +14,7 @@ from upside.core.spec import Spec
 Metrics = dict[str, Tensor]
 Activation = Literal["tanh", "relu", "norm_relu"]
 State = TypeVar("State")
+CANDIDATES = "Policies from the last two thirds of the run that compete with the final one."
 
 
 class Outcome(NamedTuple):
@@ -77,6 +78,8 @@ class Algorithm(Perception, ABC, Generic[State]):
     deterministic: bool | None = setting(
         None, "Whether the agent takes its likeliest action; none: unless sampling scores higher."
     )
+
+    candidates: int = setting(0, CANDIDATES, least=0, most=100)
 
     def with_lanes(self, lanes: int) -> Self:
         """Adapt to an environment that comes with a fixed number of copies."""

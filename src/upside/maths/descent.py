@@ -24,6 +24,11 @@ def falling(fraction: float, clock: Clock) -> Tensor:
     return jnp.maximum(1 - (1 - clock.remaining) / fraction, 0) if fraction else 0.0
 
 
+def towards(start: Tree, goal: Tree, share: Tensor) -> Tree:
+    """Move each array a share of the way. Equal arrays stay exactly equal."""
+    return jax.tree.map(lambda old, new: old + share * (new - old), start, goal)
+
+
 @dataclass(frozen=True)
 class Descent:
     """Adam, RMSprop or plain descent, after clipping the gradient's norm."""

@@ -44,7 +44,7 @@ class Moments(NamedTuple):
     @property
     def std(self) -> Float[Array, "*shape"]:
         """The standard deviation, kept above the rounding error of the mean."""
-        return jnp.sqrt(self.variance) + 1e-6 * jnp.abs(self.mean) + 1e-12
+        return jnp.sqrt(self.variance) + 1e-5 * jnp.abs(self.mean) + 1e-12
 
     def standardise(self, value: Float[Array, "..."]) -> Float[Array, "..."]:
         fixed = jax.lax.stop_gradient(self)

@@ -66,7 +66,11 @@ class Normaliser(eqx.Module):
             moments.standardise(image / 255).clip(-_CLIP, _CLIP)
             for moments, image in zip(self.images, percept.images, strict=True)
         ]
-        return self.numbers.standardise(numbers).clip(-_CLIP, _CLIP), indices.astype(int), images
+        # Only a flag of 0 or 1 has the variance p(1 − p). Standardised, a rare one would drown the rest.
+        count, mean, variance = self.numbers
+        is_flag = abs(variance - mean * (1 - mean)) <= 1e-2 * variance
+        numbers = Moments(count, mean, jnp.where(is_flag, 0.25, variance)).standardise(numbers)
+        return numbers.clip(-_CLIP, _CLIP), indices.astype(int), images
 
 
 class StandardFeatures(eqx.Module):

@@ -78,7 +78,7 @@ class MLP(eqx.Module):
     ) -> None:
         *hidden, last = itertools.pairwise(widths)
         layers = [Dense(*pair, draw) for pair in hidden]
-        if layers and activation != "tanh":  # a constant observation is all zeros, and kills ReLU
+        if layers:  # a constant observation is standardised to zeros, which would train no weight
             layers[0] = replace(layers[0], bias=0.1 * draw.normal(widths[1]))
         self.layers = (*layers, Dense(*last, draw, last_gain))
         self.activation = activation

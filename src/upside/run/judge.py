@@ -41,7 +41,7 @@ class Judge:
         if task.compiled is not None:
             compiled = CompiledCollector(task.compiled, task.codec)
             results, haul = self._compiled_play(policy, seeds, sampling)
-            if haul.fault[0]:
+            if np.asarray(haul.fault)[0]:
                 raise compiled.error(haul.fault)
             lengths = np.asarray(results.lengths)[0]
             cut = int((lengths == DEFAULT_LIMIT).sum())

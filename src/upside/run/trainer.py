@@ -16,8 +16,8 @@ from upside.collect.compiled import CompiledCollector
 from upside.collect.host import HostCollector
 from upside.core.errors import Diverged, UsageError
 from upside.core.options import Options
-from upside.core.protocols import Algorithm, Env
-from upside.core.reports import Finished, Note, Progress, Report, Started, Verdict
+from upside.core.protocols import Algorithm, Env, Policy
+from upside.core.reports import Evaluation, Finished, Note, Progress, Report, Started
 from upside.envs.compiled.classic import stand_in
 from upside.envs.source import Source, resolve
 from upside.envs.task import Task
@@ -28,11 +28,12 @@ from upside.run.footprint import check_memory
 from upside.run.judge import Judge, evaluation_seeds, play_rule
 from upside.run.loop import CompiledLoop, HostLoop, Loop
 from upside.run.presets import Choice, choose
-from upside.run.verdict import Selector, affordable_episodes, pass_verdict
+from upside.run.selection import Selector
+from upside.run.verdict import affordable_episodes, pass_verdict
 from upside.store import trust
 from upside.store.drawing import draw_network
 from upside.store.files import write_json
-from upside.store.folder import DRAWING, POLICY, RESULT, RunFolder, summary_writer
+from upside.store.folder import DRAWING, LAST_POLICY, POLICY, RESULT, RunFolder, summary_writer
 
 _ROWS, _LONGEST_ROW = 100, 200_000  # rows of metrics in a run, and steps in a row
 _RECENT_EPISODES = 32
@@ -95,6 +96,7 @@ class Trainer:
         self.workers = 0 if self.compiled else task.hire(self.lanes, self.budget)
         check_memory(self.algorithm, spec)
         self.history: list[dict[str, float]] = []
+        self.candidates: dict[int, Policy] = {}  # by step
         self.sampling = self.algorithm.deterministic is False
         self._started = time.perf_counter()
 
@@ -142,12 +144,26 @@ class Trainer:
             except BaseException as failure:
                 self._rescue(failure)
                 raise
-        agent = self._save()
+        self._save(loop.policy(), loop.steps)
         self.judge.collector = self.judge.collector or training_lanes
-        verdict = self._judge(untrained)
-        if self.sampling == agent.deterministic:
-            agent = self._save()
-        agent.verdict = verdict
+        count = self._affordable_episodes()
+        contenders = self.candidates | {loop.steps: loop.policy()}
+        best = self.selector.best(contenders, self.sampling, count)
+        if best != loop.steps:
+            yield Note(f"The policy of step {best:,} scored above the last one, and is kept.")
+            self._save(loop.policy(), loop.steps, LAST_POLICY)
+        result = self._score(contenders[best], options.eval_episodes or count)
+        agent = self._save(contenders[best], best)
+        agent.verdict = verdict = pass_verdict(
+            task,
+            self.judge,
+            result,
+            untrained,
+            self.sampling,
+            options.baseline,
+            self.algorithm,
+            self.history,
+        )
         if self.folder:
             timing = {"steps": loop.steps, "seconds": self._seconds()}
             write_json(self.folder.path / RESULT, timing | verdict.to_json())
@@ -180,6 +196,7 @@ class Trainer:
             loop.advance(goal)
             if loop.steps >= goal:
                 self._log()
+                self._nominate()
             yield Progress(loop.steps, self._seconds(), self._recent("return"), dict(loop.phases))
             if until is not None and loop.steps >= max(goal, self.selector.next_check):
                 start = time.perf_counter()
@@ -187,6 +204,7 @@ class Trainer:
                 loop.phases["evaluation"] += time.perf_counter() - start
                 if reached:
                     yield Note(f"Reached a mean return of {until:g} after {loop.steps:,} steps.")
+                    self.candidates.clear()
                     return
         if until is not None:
             yield Note(f"The budget ran out before a mean return of {until:g} was confirmed.")
@@ -216,40 +234,35 @@ class Trainer:
                 break
         return total / episodes if episodes else None
 
-    def _judge(self, untrained: Any) -> Verdict:
-        task, policy = self.task, self.loop.policy()
-        length = self._recent("length") or task.codec.spec.limit
-        seconds_each = length * task.cost.wall / (self.workers + 1)
-        count = self.options.eval_episodes or affordable_episodes(seconds_each, self._seconds())
+    def _nominate(self) -> None:
+        """Keep evenly spaced policies from the last two thirds of the run."""
+        passed = (1.5 * self.loop.steps / self.budget - 0.5) * self.algorithm.candidates
+        if len(self.candidates) < min(passed, self.algorithm.candidates):
+            self.candidates[self.loop.steps] = self.loop.policy()
+
+    def _affordable_episodes(self) -> int:
+        length = self._recent("length") or self.task.codec.spec.limit
+        return affordable_episodes(
+            length * self.task.cost.wall / (self.workers + 1), self._seconds()
+        )
+
+    def _score(self, policy: Policy, count: int) -> Evaluation:
         result = self.judge.play(policy, evaluation_seeds(count), self.sampling)
         # Where the observation hides something, always taking the likeliest action can get stuck.
         in_training = self._recent("return")
         suspect = in_training is not None and result.interval[1] < in_training
-        if (
-            self.algorithm.deterministic is None
-            and suspect
-            and self.selector.sampling_is_better(policy, count)
-        ):
-            self.sampling = True
-            result = self.judge.play(policy, evaluation_seeds(count), True)
-        return pass_verdict(
-            task,
-            self.judge,
-            result,
-            untrained,
-            self.sampling,
-            self.options.baseline,
-            self.algorithm,
-            self.history,
-        )
+        if self.algorithm.deterministic is None and suspect:
+            self.sampling = self.selector.sampling_is_better(policy, count)
+            if self.sampling:
+                return self.judge.play(policy, evaluation_seeds(count), True)
+        return result
 
-    def _save(self) -> Agent:
-        policy = self.loop.policy()
+    def _save(self, policy: Policy, steps: int, name: str = POLICY) -> Agent:
         if not all(np.isfinite(array).all() for array in jax.tree.leaves(policy)):
             raise Diverged
-        agent = Agent(self.algorithm, self.task.codec, policy, not self.sampling, self.loop.steps)
+        agent = Agent(self.algorithm, self.task.codec, policy, not self.sampling, steps)
         if self.folder:
-            agent.write(self.folder.path / POLICY)
+            agent.write(self.folder.path / name)
             agent.folder = self.folder.path
             if isinstance(policy, GraphPolicy):
                 (self.folder.path / DRAWING).write_text(draw_network(policy, agent.codec), "utf-8")
@@ -259,7 +272,7 @@ class Trainer:
         """Keep the last good policy of a run that is ending early."""
         if self.folder:
             with contextlib.suppress(Exception):
-                self._save()
+                self._save(self.loop.policy(), self.loop.steps)
                 failure.add_note(
                     f"The policy is saved up to step {self.loop.steps:,} in {self.options.out}."
                 )

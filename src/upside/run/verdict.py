@@ -1,4 +1,4 @@
-"""Judging a run: when it has reached its goal, and in the end whether it learned."""
+"""Saying whether a run learned, and if not, why that is likely to be."""
 
 from __future__ import annotations
 
@@ -9,40 +9,12 @@ import numpy as np
 from upside.collect.acting import RandomPolicy
 from upside.core.codec import DEFAULT_LIMIT
 from upside.core.protocols import Algorithm, Policy
-from upside.core.reports import Evaluation, Verdict, margin
-from upside.core.seeds import Purpose, SeedStream
+from upside.core.reports import Evaluation, Verdict
 from upside.envs.task import Task
 from upside.run.judge import Judge, evaluation_seeds, play_rule
 
-EPISODES, _FEWEST_EPISODES, _GLANCE = 100, 5, 16
-_TRAINING_STEPS_PER_CHECKING_STEP = 4
+EPISODES, _FEWEST_EPISODES = 100, 5
 _FEW_EPISODES = 200
-
-
-class Selector:
-    """Makes the choices that depend on scores, on episodes that the final score never uses."""
-
-    def __init__(self, judge: Judge, seed: int) -> None:
-        self._judge, self._stream = judge, SeedStream.of(seed, Purpose.SELECTION)
-        self.episodes_used = 0
-        self.next_check = 0  # in training steps
-
-    def _fresh(self, count: int) -> np.ndarray:
-        self.episodes_used += count
-        return self._stream.at(self.episodes_used - count + np.arange(count))
-
-    def confirms(self, policy: Policy, sampling: bool, target: float, steps: int) -> bool:
-        """Glance at the policy, and if it looks good enough, make sure on a full set of episodes."""
-        result = self._judge.play(policy, self._fresh(_GLANCE), sampling)
-        self.next_check = steps + _TRAINING_STEPS_PER_CHECKING_STEP * int(result.lengths.sum())
-        if result.mean < target:
-            return False
-        result = self._judge.play(policy, self._fresh(EPISODES), sampling)
-        return result.mean - margin(result.returns, confidence=0.8) >= target
-
-    def sampling_is_better(self, policy: Policy, count: int) -> bool:
-        seeds = self._fresh(count)
-        return self._judge.play(policy, seeds, True).beats(self._judge.play(policy, seeds, False))
 
 
 def affordable_episodes(seconds_each: float, training_seconds: float) -> int:
@@ -66,16 +38,21 @@ def pass_verdict(
         "random": judge.play(RandomPolicy(task.codec.spec), seeds, True),
         "untrained": judge.play(untrained, seeds, sampling),
     }
-    unbeaten = [name for name, other in yardsticks.items() if not result.beats(other)]
-    if unbeaten:
-        names = {"random": "random play", "untrained": "the untrained policy"}
+    random, start = yardsticks.values()
+    curve = np.array([row["return"] for row in history if "return" in row])
+    episodes = int(sum(row["episodes"] for row in history))
+    rose = episodes >= _FEW_EPISODES and curve[-4:].mean() > curve[0] + random.std / 2
+    learned = result.beats(random) and (result.beats(start) or (rose and not start.beats(result)))
+    if not learned:
+        other = "the untrained policy" if result.beats(random) else "random play"
         remarks = [
-            "The agent did not learn: it is not clearly better than "
-            f"{' or '.join(names[name] for name in unbeaten)}.",
-            _likely_reason(result, yardsticks, algorithm, history),
+            f"The agent did not learn: it is not clearly better than {other}.",
+            _likely_reason(result, random, curve, episodes, algorithm),
         ]
-    else:
+    elif result.beats(start):
         remarks = ["The agent learned: it beats random play and the untrained policy."]
+    else:
+        remarks = ["The agent learned, though the untrained policy happened to act about as well."]
     if baseline is not None:
         rule = yardsticks["baseline"] = play_rule(task, baseline, seeds)
         how = (
@@ -86,7 +63,7 @@ def pass_verdict(
             else "is level with"
         )
         remarks.append(f"It {how} your baseline.")
-    return Verdict(result, yardsticks, not unbeaten, (*remarks, *cut_remark(result)))
+    return Verdict(result, yardsticks, learned, (*remarks, *cut_remark(result)))
 
 
 def cut_remark(result: Evaluation) -> list[str]:
@@ -99,20 +76,16 @@ def cut_remark(result: Evaluation) -> list[str]:
 
 def _likely_reason(
     result: Evaluation,
-    yardsticks: dict[str, Evaluation],
+    random: Evaluation,
+    curve: np.ndarray,
+    episodes: int,
     algorithm: Algorithm[Any],
-    history: list[dict[str, float]],
 ) -> str:
-    random, untrained = yardsticks["random"], yardsticks["untrained"]
-    curve = np.array([row["return"] for row in history if "return" in row])
-    episodes = int(sum(row["episodes"] for row in history))
     if np.ptp(np.concatenate([result.returns, random.returns, curve])) == 0:
         return (
             f"Every episode returned {result.mean:g}, so there was nothing to learn from. Reward "
             "progress towards the goal, or start some episodes nearer to it."
         )
-    if result.beats(random) and not untrained.beats(result):
-        return "The untrained policy already beats random play, so one fixed action may be enough here."
     if episodes < _FEW_EPISODES:
         return f"Training saw only {episodes} whole episodes. Train for more steps."
     first, *middle, last = (quarter.mean() for quarter in np.split(curve.repeat(4), 4))

@@ -14,7 +14,7 @@ from upside.core.errors import UsageError, import_extra
 from upside.store.files import read_json, to_json, write_json
 
 RUN, METRICS, POLICY, RESULT = "run.json", "metrics.jsonl", "policy.safetensors", "result.json"
-DRAWING = "network.svg"
+LAST_POLICY, DRAWING = "last.safetensors", "network.svg"
 _LIBRARIES = ("upside", "jax", "jaxlib", "equinox", "optax", "gymnasium", "numpy")
 
 
