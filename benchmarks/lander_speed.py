@@ -54,22 +54,24 @@ def main():
     theirs = peer(1_000_000, threads, episodes=100)
     their_rate = theirs["steps"] / theirs["seconds"]
     print(
-        f"Stable-Baselines3, zoo settings, {threads} thread(s): {theirs['seconds']:.0f} s of training, "
-        f"{their_rate:,.0f} steps/s, return {theirs['mean']:.0f}",
+        f"Stable-Baselines3, zoo settings, {threads} thread(s): {theirs['seconds']:.0f} s of "
+        f"training, {their_rate:,.0f} steps/s, return {theirs['mean']:.0f}",
         flush=True,
     )
     with tempfile.TemporaryDirectory() as cache:
         for seed in range(3):
             run = ours(cache, "--seed", str(seed))
             print(
-                f"No flags, seed {seed}, {'warm' if seed else 'cold'} cache: {run['whole']:.1f} s for "
-                f"the whole process, {run['whole'] / theirs['seconds']:.2f} of theirs, return {run['mean']:.0f}",
+                f"No flags, seed {seed}, {'warm' if seed else 'cold'} cache: {run['whole']:.1f} s "
+                f"for the whole process, {run['whole'] / theirs['seconds']:.2f} of theirs, "
+                f"return {run['mean']:.0f}",
                 flush=True,
             )
         run = ours(cache, "--steps", "1000000", "--set", *ZOO.split())
     rate = run["steps"] / run["seconds"]
     print(
-        f"Zoo settings, compiling included: {rate:,.0f} steps/s, {rate / their_rate:.2f} times theirs, "
+        f"Zoo settings, compiling included: {rate:,.0f} steps/s, "
+        f"{rate / their_rate:.2f} times theirs, "
         f"return {run['mean']:.0f}"
     )
 

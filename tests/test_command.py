@@ -120,7 +120,8 @@ def test_check_reports_findings_and_faults(capfd):
 def test_check_notices_chance_that_ignores_the_seed(capfd):
     Path("loose.py").write_text(
         "import random\nfrom tasks import Constant\nclass Loose(Constant):\n"
-        "    def step(self, action):\n        o, _, *rest = super().step(action)\n        return o, random.random(), *rest"
+        "    def step(self, action):\n        o, _, *rest = super().step(action)\n"
+        "        return o, random.random(), *rest"
     )
     assert run(["check", "loose.py:Loose", "--json"]) == 0
     assert json.loads(capfd.readouterr().out)["deterministic"] is False

@@ -34,7 +34,7 @@ def test_the_episode_store_keeps_the_best_that_fit_intact(seed, pages):
         kept = sorted(offered + kept, key=lambda episode: -episode[0])[:5]
         while sum(-(-len(rows) // PAGE) for _, rows in kept) > pages:
             kept.pop()
-        assert store.count == len(kept)
+        assert store.size == len(kept)
         contents = jax.jit(EpisodeStore.at)(store, jnp.arange(5)[:, None], jnp.arange(4 * PAGE))
         for place, (rank, rows) in enumerate(kept):
             assert (store.ranks[place], store.lengths[place]) == (rank, len(rows))

@@ -59,7 +59,8 @@ def test_a_script_without_a_guard_runs_once_with_its_own_classes_in_workers():
         "    def step(self, action):\n"
         "        return *super().step(action)[:4], {'elsewhere': os.getpid() != HOME}\n"
         "HOME = os.getpid()\ngym.register('Mine-v0', Mine)\n"
-        "agent = upside.train(lambda: gym.make('Mine-v0'), 'a2c', steps=200, workers=1, eval_episodes=16)\n"
+        "agent = upside.train(lambda: gym.make('Mine-v0'), 'a2c', steps=200, workers=1, "
+        "eval_episodes=16)\n"
         "print(agent.verdict.agent.figures['elsewhere/last'])\n"
     )
     done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, check=True)

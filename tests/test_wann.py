@@ -1,3 +1,4 @@
+import itertools
 import xml.etree.ElementTree as ElementTree
 
 import jax
@@ -48,7 +49,7 @@ def test_the_ten_activations(x):
 @given(st.integers(0, 2**31))
 def test_a_mutation_makes_one_change_and_keeps_the_graph_forward(seed):
     genomes = lineage(seed)
-    for parent, child in zip(genomes, genomes[1:], strict=False):
+    for parent, child in itertools.pairwise(genomes):
         links, nodes = child.enabled.sum() - parent.enabled.sum(), child.used - parent.used
         changed = (child.activations != parent.activations).sum()
         assert (links, nodes) == (1, 1) or (links, nodes, changed) in [(1, 0, 0), (0, 0, 1)]

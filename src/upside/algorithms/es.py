@@ -55,7 +55,7 @@ class State(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class ES(NeuralAlgorithm[State]):
-    """Evolves the weights by whole-episode returns alone, so late or rare rewards cost it nothing."""
+    """Evolves the weights by whole-episode returns alone, so late rewards cost it nothing."""
 
     name = "es"
     default_steps = 2_000_000

@@ -116,7 +116,7 @@ class REINFORCE(ActorSettings[State]):
     ) -> tuple[State, Metrics]:
         credits = self.credits(state, episodes)
         latest = Moments.of(credits, episodes.valid)
-        past_credit = state.past_credit.merge(latest, _BATCHES_REMEMBERED * latest.count)
+        past_credit = state.past_credit.merge(latest, _BATCHES_REMEMBERED * latest.size)
         # Adam ignores the gradient's scale, so this only frees `ent_coef` from the reward's units.
         scale = past_credit.std if self.optimizer == "adam" else 1.0
 
@@ -148,6 +148,6 @@ class REINFORCE(ActorSettings[State]):
         actor, optimiser = Descent(self.optimizer).step(
             state.actor, gradient, state.optimiser, rate
         )
-        metrics = {"entropy": entropy / latest.count, "gradient_norm": optax.tree.norm(gradient)}
+        metrics = {"entropy": entropy / latest.size, "gradient_norm": optax.tree.norm(gradient)}
         state = State(actor.observe(episodes), optimiser, critic, critic_optimiser, past_credit)
         return state, metrics

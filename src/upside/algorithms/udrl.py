@@ -147,7 +147,7 @@ class UDRL(NeuralAlgorithm[State]):
 
     def examples(self, store: EpisodeStore, draws: Float[Array, "3 B"]) -> tuple[Step, Command]:
         """Turn uniform numbers into first steps of segments, and what each segment achieved."""
-        episode = (draws[0] * store.count).astype(int)
+        episode = (draws[0] * store.size).astype(int)
         length = store.lengths[episode]
         start, end = (draws[1] * length).astype(int), length
         if self.segments == "any":

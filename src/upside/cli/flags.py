@@ -76,7 +76,7 @@ def given(arguments: argparse.Namespace, options: type[Settings]) -> dict[str, A
     return values
 
 
-def pairs(items: Iterable[str], flag: str) -> dict[str, str]:
+def pairs(items: Iterable[str], flag: str) -> dict[str, Any]:
     result = {}
     for item in items:
         name, equals, value = item.partition("=")

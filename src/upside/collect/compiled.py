@@ -41,19 +41,19 @@ def _where(flags: Array, chosen: Any, otherwise: Any) -> Any:
     )
 
 
-def _first_fault(steps: Trajectory) -> Array:
-    """Search [time, lane] steps. Places count from 1: the action, the reward, then the vector."""
-    after = steps.next_percept
-    values = [steps.action.sum(-1, keepdims=True), after.reward[..., None], after.vector]
-    bad = ~jnp.isfinite(jnp.concatenate(values, axis=-1)) & steps.valid[..., None]
-    time, lane, place = jnp.unravel_index(bad.argmax(), bad.shape)
-    return jnp.stack([place + 1, lane, after.elapsed[time, lane]]) * bad.any()
+def _first_fault(action: Array, after: Percept, valid: Array) -> Array:
+    """Search steps whose last axis is the lane. Places count from 1: action, reward, vector."""
+    values = [action.sum(-1, keepdims=True), after.reward[..., None], after.vector]
+    bad = ~jnp.isfinite(jnp.concatenate(values, axis=-1)) & valid[..., None]
+    *step, place = jnp.unravel_index(bad.argmax(), bad.shape)
+    return jnp.stack([place + 1, step[-1], after.elapsed[tuple(step)]]) * bad.any()
 
 
 def _haul(steps: Trajectory, totals: Array) -> Haul:
     over = steps.valid & (steps.terminated | steps.truncated)
     sums = [jnp.where(over, x, 0).sum() for x in (1.0, totals, steps.next_percept.elapsed)]
-    return Haul(steps.valid.sum(), jnp.stack(sums), _first_fault(steps))
+    fault = _first_fault(steps.action, steps.next_percept, steps.valid)
+    return Haul(steps.valid.sum(), jnp.stack(sums), fault)
 
 
 class CompiledCollector:
@@ -140,9 +140,7 @@ class CompiledCollector:
         def hand_over(carry: tuple[Any, ...]) -> tuple[Any, ...]:
             jobs, lanes, sums, results, _ = carry
             lanes, sums, over = play_on(jobs, member(population, jobs // each), lanes, sums)
-            after = lanes.percept._replace(reward=lanes.total)
-            last = Trajectory(*[None] * 2, jnp.zeros((width, 1)), *[None] * 3, over, after)
-            fault = _first_fault(jax.tree.map(lambda array: array[None], last))
+            fault = _first_fault(jnp.zeros((width, 1)), lanes.percept, over)
             rows = jnp.where(over, jobs, count)
             results = jax.tree.map(lambda a, b: a.at[rows].set(b, mode="drop"), results, sums)
             jobs = jnp.where(over, jobs.max() + over.cumsum(), jobs)

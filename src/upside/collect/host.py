@@ -116,7 +116,8 @@ class HostCollector:
 
     def evaluate(self, policy: Policy, seeds: np.ndarray, sampling: bool) -> list[Episode]:
         """Play one episode for each seed, to its end however long the others take."""
-        act, played = BoardPolicy(policy, self.spec, self.lanes.board, sampling), {}
+        act = BoardPolicy(policy, self.spec, self.lanes.board, sampling)
+        played: dict[int, Episode] = {}
         for jobs, _, finished in self._play(act, seeds):
             played |= {jobs[episode.lane]: episode for episode in finished}
         return [played[job] for job in range(len(seeds))]
@@ -124,7 +125,7 @@ class HostCollector:
     def _play(
         self, act: BoardPolicy, seeds: np.ndarray, members: int = 1
     ) -> Iterator[tuple[np.ndarray, np.ndarray, list[Episode]]]:
-        """Hand each member's episodes to free lanes, and yield jobs, carries and endings each step."""
+        """Hand members' episodes to free lanes, and yield jobs, carries and endings each step."""
         board, count, given, busy = self.lanes.board, members * len(seeds), 0, 0
         jobs = np.zeros(board.lanes, np.int32)
         while given < count or busy:
@@ -204,13 +205,13 @@ def _transitions(
 ) -> Trajectory:
     """Read transitions from logged boards: each leads from one record to the next."""
     percepts = percept_of(records)
-    outcome = (
-        records[name][after] for name in ("action", "learning_reward", "terminated", "truncated")
-    )
     return Trajectory(
-        _take(percepts, before),
-        carries if isinstance(before, slice) else carries[before],
-        *map(_own, outcome),
-        _own(records["running"][before]),
-        _take(percepts, after),
+        percept=_take(percepts, before),
+        carry=carries if isinstance(before, slice) else carries[before],
+        action=_own(records["action"][after]),
+        reward=_own(records["learning_reward"][after]),
+        terminated=_own(records["terminated"][after]),
+        truncated=_own(records["truncated"][after]),
+        valid=_own(records["running"][before]),
+        next_percept=_take(percepts, after),
     )

@@ -86,8 +86,9 @@ class ActionCodec:
             raise UsageError("the action space is empty")
         self._options = sum(self.choices)
         self._starts = np.cumsum((0, *self.choices[:-1]))
+        ordered: list[_Choices | _Dials] = [*self._choices.values(), *dials]
         places, start = {}, 0
-        for leaf in (*self._choices.values(), *dials):
+        for leaf in ordered:
             places[leaf] = slice(start, start + leaf.size)
             start += leaf.size
         self._leaves = [(leaf, places[leaf]) for leaf in found.values()]

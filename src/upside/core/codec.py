@@ -87,7 +87,7 @@ class Codec:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Codec:
-        rebuilt = {
+        rebuilt: dict[str, Any] = {
             "observation_space": spaces.from_json(data["observation_space"]),
             "action_space": spaces.from_json(data["action_space"]),
             "perception": Perception(**data["perception"]),

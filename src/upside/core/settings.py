@@ -9,7 +9,7 @@ import numbers
 import os
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, Self
 
 from upside.core.errors import UsageError, unknown
@@ -59,10 +59,7 @@ class Settings:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
 
-@functools.cache
-def field_types(cls: type) -> dict[str, Any]:
-    """Return the evaluated annotations of a class."""
-    return typing.get_type_hints(cls)
+field_types: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
 
 
 def describe(kind: Any) -> str:

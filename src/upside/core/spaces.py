@@ -106,7 +106,7 @@ def from_json(data: dict[str, Any]) -> Space[Any]:
 
 
 def _bound(bound: np.ndarray) -> list[Any]:
-    """List a bound's values, or just one if all are equal. JSON has no infinity, so that is text."""
+    """List a bound's values, or one if all are equal. JSON has no infinity, so that is text."""
     flat = bound.ravel()
     values = flat[:1] if (flat == flat[:1]).all() else flat
     return [value if math.isfinite(value) else str(value) for value in values.tolist()]

@@ -29,7 +29,8 @@ class Spec:
 
     An observation is one float32 vector (all numbers, then all categories) and a byte array for
     each image. Stacked frames are joined along the last axis of each, oldest first. An action is
-    one float32 vector: an index for each choice, then the dials, where ±1 is a bounded dial's range.
+    one float32 vector: an index for each choice, then the dials (a Box's entries), on which
+    ±1 spans the bounds.
     """
 
     parts: tuple[Part, ...]

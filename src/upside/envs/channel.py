@@ -15,7 +15,7 @@ _CHECK_MILLISECONDS = 100
 
 
 class Channel:
-    """One end of a socket pair. Waking a sleeping process costs several steps, so it spins first."""
+    """One end of a socket pair. It spins before it sleeps, since waking costs several steps."""
 
     def __init__(self, end: socket.socket, peer_alive: Callable[[], bool] = lambda: True) -> None:
         self.socket, self._peer_alive = end, peer_alive

@@ -34,7 +34,7 @@ class Figures:
                 entry[:] = entry[0] + number, entry[1] + 1, number
 
     def summary(self) -> dict[str, float]:
-        summary = {}
+        summary: dict[str, float] = {}
         for name, (total, count, last) in self._entries.items():
             summary |= {f"{name}/sum": total, f"{name}/mean": total / count, f"{name}/last": last}
         return summary

@@ -58,7 +58,9 @@ def calibrate(open_lanes: Callable[[Codec], Lanes], codec: Codec) -> tuple[Codec
     blind = dataclasses.replace(
         codec, origin=(0.0,), unit=(1e300,), rewards=RewardScale(unit=1e300)
     )
-    numbers, rewards, lengths, timings = [], [], [], []
+    rewards: list[float] = []
+    lengths: list[int] = []
+    numbers, timings = [], []
     with contextlib.closing(open_lanes(blind)) as lanes:
         play = random_play(lanes, blind)
         next(play)
@@ -78,7 +80,8 @@ def calibrate(open_lanes: Callable[[Codec], Lanes], codec: Codec) -> tuple[Codec
     calibrated = dataclasses.replace(
         codec, mask_source=source, origin=origin, unit=unit, rewards=scale
     )
-    return calibrated, Cost(*np.median(timings, axis=0), len(rewards) / max(len(lengths), 1))
+    wall, processor = np.median(timings, axis=0)
+    return calibrated, Cost(wall, processor, len(rewards) / max(len(lengths), 1))
 
 
 def _number_scales(samples: np.ndarray) -> tuple[tuple[float, ...], tuple[float, ...]]:

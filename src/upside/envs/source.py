@@ -25,6 +25,7 @@ from upside.core.errors import (
     unknown,
 )
 from upside.core.options import EnvOptions
+from upside.envs.lane import env_name
 
 # Ids that appear once a package is imported: their prefix, the module, and our extra.
 _FAMILIES = (("ALE/", "ale_py", "atari"), ("Vizdoom", "vizdoom.gymnasium_wrapper", "vizdoom"))
@@ -117,14 +118,15 @@ def _lookup(place: str, name: str) -> Any:
         advice = f"{os.path.basename(place)} defines: {', '.join(own)}." if own else ""
         raise unknown("environment", name, [*gym.registry, *own], advice or "Is it registered?")
     advice = "Name your own as file.py:Name, and another package's as module:id."
-    raise unknown("environment", name, reversed(sorted(gym.registry)), advice)
+    raise unknown("environment", name, gym.registry, advice)
 
 
 def _make_named(place: str, name: str, kwargs: dict[str, Any], limit: int | None) -> Any:
     if (found := _lookup(place, name)) is not None:
         return found(**kwargs)
     try:
-        return gym.make(name, **{"max_episode_steps": limit, "disable_env_checker": True} | kwargs)
+        ours: dict[str, Any] = {"max_episode_steps": limit, "disable_env_checker": True}
+        return gym.make(name, **ours | kwargs)
     except (gym.error.DependencyNotInstalled, ImportError):
         for extra in ("box2d", "mujoco"):
             if f"gymnasium.envs.{extra}" in str(gym.spec(name).entry_point):
@@ -159,8 +161,7 @@ def resolve(env: Any, options: EnvOptions) -> Source:
     else:
         found, reference, registered = env, None, None
         spec = getattr(env, "spec", None)
-        name = getattr(spec, "id", None) or getattr(env, "__name__", None)
-        name = name or type(getattr(env, "unwrapped", env)).__name__
+        name = getattr(spec, "id", "") or getattr(env, "__name__", "") or env_name(env)
         make = functools.partial(env, **kwargs) if callable(env) else env
     if _is_instance(found):
         if kwargs:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import gymnasium as gym
+import numpy as np
 import psutil
 
 from upside.core.codec import DEFAULT_LIMIT, Codec
@@ -52,7 +53,11 @@ def _declared_limit(env: Any) -> int | None:
         inner = inner.env
     if not isinstance(env, gym.Env) and getattr(env, "max_episode_steps", None):
         return int(env.max_episode_steps)
-    return getattr(getattr(env, "spec", None), "max_episode_steps", None)
+    spec = getattr(env, "spec", None)
+    arguments = getattr(spec, "kwargs", {})
+    if frames := arguments.get("max_num_frames_per_episode"):  # Atari's limit is in frames
+        return frames // int(np.min(arguments.get("frameskip", 4)))
+    return getattr(spec, "max_episode_steps", None)
 
 
 def cores() -> int:
@@ -90,7 +95,7 @@ class Task(contextlib.AbstractContextManager):
                 f"{self.source.name} gave a {type(env).__module__}.{type(env).__name__}, "
                 "which is not a Gymnasium environment. Subclass gymnasium.Env."
             )
-        found = []
+        found: list[Any] = []
         for name in ("observation_space", "action_space"):
             found.append(getattr(env, f"single_{name}", getattr(env, name, None)))
             if found[-1] is None:
@@ -171,7 +176,8 @@ class Task(contextlib.AbstractContextManager):
             if not same:
                 theirs, own = (getattr(each, f"{kind}_space") for each in (codec, ours))
                 raise UsageError(
-                    f"the agent was trained with the {kind} space {theirs}, but {self.source.name} has {own}"
+                    f"the agent was trained with the {kind} space {theirs}, "
+                    f"but {self.source.name} has {own}"
                 )
         self.codec = dataclasses.replace(codec, limit=ours.limit)
 

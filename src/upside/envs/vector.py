@@ -100,7 +100,7 @@ class VectorLanes:
 
     def _step(self) -> list[Episode]:
         board, actions = self.board, self._codec.actions
-        for index in np.flatnonzero(~board.running):
+        for index in np.flatnonzero(~board.running).tolist():
             board.action[index] = actions.sample(self._idle[index].sensor.mask, self._rng)
         observations, rewards, terminated, truncated, infos = unpack_step(
             self._env.step(actions.decode(board.action))
@@ -123,7 +123,7 @@ class VectorLanes:
             rows = self._rows(*unpack_reset(self._env.reset(options={"reset_mask": ended})))
         awaiting_start = ended & (self._mode is AutoresetMode.NEXT_STEP)
         # After a cut of ours the environment plays on, and the next episode starts from there.
-        for index in np.flatnonzero(~board.running & ~awaiting_start):
+        for index in np.flatnonzero(~board.running & ~awaiting_start).tolist():
             self._begin(self.local[index], *rows[index])
         return finished
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 class Moments(NamedTuple):
     """Statistics of the samples so far. With none yet, standardising changes nothing."""
 
-    count: Float[Array, ""]
+    size: Float[Array, ""]
     mean: Float[Array, "*shape"]
     variance: Float[Array, "*shape"]
 
@@ -33,10 +33,10 @@ class Moments(NamedTuple):
         variance = jnp.where(valid, (shifted - shift) ** 2, 0).sum(0) / jnp.maximum(count, 1)
         return cls(count, pivot + shift, variance)
 
-    def merge(self, other: Moments, memory: float = 1e9) -> Moments:
+    def merge(self, other: Moments, memory: Array | float = 1e9) -> Moments:
         """Pool two sets (Chan et al. 1979), giving this one the weight of `memory` at most."""
-        count = jnp.minimum(self.count, memory) + other.count
-        share = other.count / jnp.maximum(count, 1)
+        count = jnp.minimum(self.size, memory) + other.size
+        share = other.size / jnp.maximum(count, 1)
         gap = other.mean - self.mean
         variance = (1 - share) * self.variance + share * other.variance
         return Moments(count, self.mean + share * gap, variance + share * (1 - share) * gap * gap)

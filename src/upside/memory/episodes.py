@@ -46,7 +46,7 @@ class EpisodeStore(NamedTuple):
         return cls(rows, jnp.arange(pages), jnp.zeros(episodes, int), ranks)
 
     @property
-    def count(self) -> Array:
+    def size(self) -> Array:
         return (self.lengths > 0).sum()
 
     def add(self, steps: Any, lengths: Int[Array, "lanes"], ranks: Array) -> EpisodeStore:

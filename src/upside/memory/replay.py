@@ -67,7 +67,7 @@ class Replay(NamedTuple):
         return self.slots.reward.shape
 
     def add(self, window: Trajectory) -> tuple[Replay, Int[Array, "T lanes"]]:
-        """Store a window, and return the slot of each step; those not valid get one past the end."""
+        """Store a window, and return the slot of each step: past the end if it is not valid."""
         (length, lanes), slots = self.shape, self.slots
         lane, last = jnp.arange(lanes), (self.head - 1) % self.shape[0]
 
@@ -85,9 +85,9 @@ class Replay(NamedTuple):
             return stack[..., stack.shape[-1] - like.shape[-1] :]
 
         def write(slots: Slots, at: Array, percept: Percept, acted: Array) -> Slots:
-            frames = jax.tree.map(newest, percept[:2], slots[:2])
+            vector, images = jax.tree.map(newest, percept[:2], slots[:2])
             step = window.action, window.reward, window.terminated, acted
-            rows = Slots(*frames, percept.mask, percept.elapsed, *step)
+            rows = Slots(vector, images, percept.mask, percept.elapsed, *step)
             return jax.tree.map(lambda a, new: a.at[at, lane].set(new, mode="drop"), slots, rows)
 
         here, following = (jnp.where(window.valid, (at + k) % length, length) for k in (0, 1))

@@ -118,7 +118,7 @@ class Critic(eqx.Module):
         old, (*hidden, last) = self.returns, self.head.layers
         new = old.merge(Moments.of(targets, valid), _RETURNS_REMEMBERED)
         stretch, shift = (
-            jnp.where(old.count > 0, x / new.std, 0) for x in (old.std, old.mean - new.mean)
+            jnp.where(old.size > 0, x / new.std, 0) for x in (old.std, old.mean - new.mean)
         )
         last = replace(last, weight=last.weight * stretch, bias=last.bias * stretch + shift)
         return replace(self, head=replace(self.head, layers=(*hidden, last)), returns=new)

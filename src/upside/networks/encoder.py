@@ -66,7 +66,7 @@ class Normaliser(eqx.Module):
             moments.standardise(image / 255).clip(-_CLIP, _CLIP)
             for moments, image in zip(self.images, percept.images, strict=True)
         ]
-        # Only a flag of 0 or 1 has the variance p(1 − p). Standardised, a rare one would drown the rest.
+        # A flag of 0 or 1 has the variance p(1 − p). Standardised, a rare one drowns the rest.
         count, mean, variance = self.numbers
         is_flag = abs(variance - mean * (1 - mean)) <= 1e-2 * variance
         numbers = Moments(count, mean, jnp.where(is_flag, 0.25, variance)).standardise(numbers)

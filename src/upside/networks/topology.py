@@ -118,7 +118,7 @@ class Genome(NamedTuple):
 
 
 class GraphPolicy(eqx.Module):
-    """A genome with weights: at first one that all connections share, and perhaps then their own."""
+    """A genome with weights: one that all connections share, until they are tuned."""
 
     encoder: Encoder
     weights: Float[Array, "sources targets"]  # zero where there is no connection

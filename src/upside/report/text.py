@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from upside.core.reports import Evaluation, Progress, Started, Verdict
 
 
@@ -41,7 +43,7 @@ def progress_line(run: Started, now: Progress, earlier: Progress | None) -> str:
     return f"{share:4.0%}  {now.steps:,} steps, {score}, {pace(run, now, earlier)}"
 
 
-def _table(rows: list[tuple[str, ...]]) -> list[str]:
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = (
         "  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])])

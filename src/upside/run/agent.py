@@ -121,8 +121,8 @@ class Agent:
         mask, _ = find_mask(observation, info or {}, None)
         if mask is None and codec.mask_source:
             warnings.warn(
-                f"the agent was trained with a mask from {codec.mask_source} and got none, so it may "
-                'act illegally. Pass info={"action_mask": mask}.',
+                f"the agent was trained with a mask from {codec.mask_source} and got none, so "
+                'it may act illegally. Pass info={"action_mask": mask}.',
                 stacklevel=2,
             )
         try:

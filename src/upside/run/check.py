@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from upside.core.codec import DEFAULT_LIMIT
 from upside.core.options import EnvOptions
 from upside.core.protocols import Perception
-from upside.core.reports import Evaluation
+from upside.core.reports import Episode, Evaluation
 from upside.envs.probe import fingerprint, random_play
 from upside.envs.source import resolve
 from upside.envs.task import Task
@@ -38,7 +38,8 @@ def inspect_environment(env: Any, perception: Perception, options: EnvOptions) -
         )
         task.codec = codec = task.measure()
 
-        episodes, steps, outside = [], 0, 0
+        episodes: list[Episode] = []
+        steps = outside = 0
         with contextlib.closing(task.lanes(1)) as lanes:
             play, lane = random_play(lanes, codec), lanes.local[0]
             next(play)
@@ -70,6 +71,6 @@ def inspect_environment(env: Any, perception: Perception, options: EnvOptions) -
         names = sorted({name.rpartition("/")[0] for name in result.figures})
         yield Finding("figures", names, ", ".join(names) or "no numbers in info")
         if outside:
-            text = f"{outside:,} observations were outside their space or of another dtype; training copes"
+            text = f"{outside:,} observations lay outside their space, which training allows"
             yield Finding("outside_space", outside, text)
         yield Finding("faults", [], "none")

@@ -40,7 +40,7 @@ def check_memory(algorithm: Algorithm[Any], spec: Spec) -> None:
         advice = "buffer_size" if hasattr(algorithm, "buffer_size") else "net_arch"
     if needed > available:
         raise UsageError(
-            f"{algorithm.name} would need {needed / 1e9:,.1f} GB of memory with these settings, and "
-            f"{available / 1e9:,.1f} GB is available. Lower {advice}"
+            f"{algorithm.name} would need {needed / 1e9:,.1f} GB of memory with these settings, "
+            f"and {available / 1e9:,.1f} GB is available. Lower {advice}"
             + (", or shrink the images with resize and grayscale." if spec.images else ".")
         )

@@ -36,11 +36,12 @@ def choose(
         raise UsageError(
             f"give the algorithm as a name or an instance, like PPO(), not {algorithm}"
         )
-    kind, values, used = algorithms.named(algorithm), {}, None
+    kind, used = algorithms.named(algorithm), None
+    values: dict[str, Any] = {}
     standard = not (source.customised or options.delay_rewards or options.max_episode_steps)
     for pattern, table in presets().items():
-        if fnmatch.fnmatchcase(source.id or "", pattern) and (standard or "*" in pattern):
-            if found := table.get("all", {}) | table.get(kind.name, {}):
-                values, used = values | found, pattern
+        found = table.get("all", {}) | table.get(kind.name, {})
+        if found and fnmatch.fnmatchcase(source.id or "", pattern) and (standard or "*" in pattern):
+            values, used = values | found, pattern
     steps = values.pop("steps", kind.default_steps)
     return Choice(kind(**values | dict(changes)), options.steps or steps, used)

@@ -25,7 +25,7 @@ class Selector:
         return self._stream.at(self.episodes_used - count + np.arange(count))
 
     def confirms(self, policy: Policy, sampling: bool, target: float, steps: int) -> bool:
-        """Glance at the policy, and if it looks good enough, make sure on a full set of episodes."""
+        """Glance at the policy, and if it looks good enough, make sure on many episodes."""
         result = self._judge.play(policy, self._fresh(_GLANCE), sampling)
         self.next_check = steps + _TRAINING_STEPS_PER_CHECKING_STEP * int(result.lengths.sum())
         if result.mean < target:
@@ -34,7 +34,7 @@ class Selector:
         return result.mean - margin(result.returns, confidence=0.8) >= target
 
     def best(self, policies: dict[int, Policy], sampling: bool, affordable: int) -> int:
-        """Race policies by successive halving, and return the winner's step. The later wins a tie."""
+        """Race policies by successive halving, and return the winner's step. Ties go to later."""
         totals, count = dict.fromkeys(policies, 0.0), max(affordable // 12, 1)
         while len(totals) > 1:
             seeds = self._fresh(count)

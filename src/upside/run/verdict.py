@@ -87,7 +87,7 @@ def _likely_reason(
             "progress towards the goal, or start some episodes nearer to it."
         )
     if episodes < _FEW_EPISODES:
-        return f"Training saw only {episodes} whole episodes. Train for more steps."
+        return f"Too few episodes ended in training ({episodes}). Train for more steps."
     first, *middle, last = (quarter.mean() for quarter in np.split(curve.repeat(4), 4))
     noise = 2 * random.std / (episodes / 4) ** 0.5
     if max(middle) > max(first, last) + 2 * noise:

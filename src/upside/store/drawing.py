@@ -13,6 +13,15 @@ from upside.networks.topology import ACTIVATIONS, GraphPolicy
 
 _COLUMN, _ROW, _RADIUS, _TOP = 105, 58, 22, 70
 _POSITIVE, _NEGATIVE, _LETTER = "#2166ac", "#d6604d", 7.5
+_PAGE = """\
+<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0f}" height="{height:.0f}"
+ font-family="sans-serif" font-size="13">
+<rect width="100%" height="100%" fill="white"/>
+<text x="15" y="26" font-size="15" font-weight="bold">{caption}</text>
+<text x="15" y="46" fill="#555">Signals run left to right. Blue is positive, red negative.</text>
+{shapes}
+</svg>
+"""
 
 
 def _input_names(codec: Codec, count: int) -> list[str]:
@@ -97,20 +106,16 @@ def draw_network(policy: GraphPolicy, codec: Codec) -> str:
     ]
     for node in depth:
         side = -1 if node < first else 1 if node in outputs else 0
-        shapes.append(_node(*places[node], names[node], side))
+        shapes.append(_node(places[node], names[node], side))
     shared = float(policy.shared_weight)
     how = (
         f"all of weight {shared:g}" if set(links.values()) <= {shared} else f"tuned from {shared:g}"
     )
-    caption = f"{sum(first <= n < first + hidden for n in shown)} hidden nodes and {len(links)} connections, {how}"
+    nodes = sum(first <= node < first + hidden for node in shown)
+    caption = f"{nodes} hidden nodes and {len(links)} connections, {how}"
     width = max(left + (len(columns) - 1) * _COLUMN + right, 520)
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0f}" height="{_TOP + tall + 15:.0f}" '
-        'font-family="sans-serif" font-size="13"><rect width="100%" height="100%" fill="white"/>\n'
-        f'<text x="15" y="26" font-size="15" font-weight="bold">{caption}</text>\n'
-        '<text x="15" y="46" fill="#555">Signals run left to right. Blue is positive and red negative.</text>\n'
-        + "\n".join(shapes)
-        + "\n</svg>\n"
+    return _PAGE.format(
+        width=width, height=_TOP + tall + 15, caption=caption, shapes="\n".join(shapes)
     )
 
 
@@ -121,16 +126,19 @@ def _path(points: list[tuple[float, float]], weight: float, largest: float) -> s
     )
     return (
         f'<path d="M{points[0][0]:g},{points[0][1]} {" ".join(bends)}" fill="none" '
-        f'stroke="{_POSITIVE if weight > 0 else _NEGATIVE}" stroke-width="{0.6 + 1.4 * abs(weight) / largest:.1f}">'
+        f'stroke="{_POSITIVE if weight > 0 else _NEGATIVE}" '
+        f'stroke-width="{0.6 + 1.4 * abs(weight) / largest:.1f}">'
         f"<title>{weight:.3g}</title></path>"
     )
 
 
-def _node(x: float, y: float, name: str, side: int) -> str:
+def _node(place: tuple[float, float], name: str, side: int) -> str:
     """Draw a hidden node with its name inside, or an input or output with its name beside it."""
+    x, y = place
     radius, fill = (7, "#333") if side else (_RADIUS, "#f4f4f4")
     anchor, size = ("end", "middle", "start")[side + 1], 13 if side else 11
     return (
         f'<circle cx="{x:g}" cy="{y}" r="{radius}" fill="{fill}" stroke="#333"/>'
-        f'<text x="{x + 14 * side:g}" y="{y + 4}" text-anchor="{anchor}" font-size="{size}">{html.escape(name)}</text>'
+        f'<text x="{x + 14 * side:g}" y="{y + 4}" text-anchor="{anchor}" font-size="{size}">'
+        f"{html.escape(name)}</text>"
     )
