@@ -12,6 +12,9 @@ from tasks import assert_same, play, train
 
 import upside
 from upside import algorithms
+from upside.core.codec import Codec
+from upside.envs.probe import _number_scales
+from upside.networks.encoder import Normaliser, blank_percept
 
 LEARNABLE = [name for name, case in CASES.items() if case.solved is not None]
 BROKEN = [name for name, case in CASES.items() if case.error]
@@ -53,7 +56,7 @@ class Everything(awkward_envs.MaskInInfo):
     def __init__(self, choices, dials, pixels):
         self.observation_space = spaces.Dict(
             far=spaces.Box(-np.inf, np.inf, (2,), np.float64),
-            extras=spaces.Tuple([spaces.Discrete(3, start=5), spaces.MultiDiscrete([2, 5000])]),
+            extras=spaces.Tuple([spaces.Discrete(3, start=5), spaces.MultiDiscrete([2, 1025])]),
             **{"picture": spaces.Box(0, 255, (3, 14, 15), np.uint8)} if pixels else {},
         )
         actions = (
@@ -178,3 +181,16 @@ def test_a_repeated_action_stops_when_it_becomes_illegal():
     agent = train(awkward_envs.MaskInInfo, "a2c", settings={"action_repeat": 4}, steps=300)
     assert 1 < agent.verdict.agent.lengths.mean() < 4
     assert len(play(agent, awkward_envs.MaskInInfo(), 0)[0]) == 4
+
+
+def test_the_far_tail_of_a_bump_is_not_taken_for_its_scale():
+    tail = np.exp(-(np.linspace(8, 9, 50) ** 2))[:, None]
+    assert _number_scales(tail) == ((), ())
+
+
+def test_only_zeros_and_ones_are_spared_the_full_standardising():
+    spec = Codec(spaces.Box(-1, 1, (2,)), spaces.Discrete(2)).spec
+    rare = (np.arange(100) < 4)[:, None, None] * np.array([1, 0.5], np.float32)
+    percept = blank_percept(spec)._replace(vector=rare)
+    numbers, *_ = Normaliser.empty(spec).observe(percept, np.ones((100, 1), bool))(percept)
+    np.testing.assert_allclose(numbers[0].ravel(), [0.96 / 0.5, 24**0.5], rtol=1e-3)

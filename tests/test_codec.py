@@ -137,7 +137,7 @@ def test_images_become_grey_and_smaller_by_averaging(order, xp):
         (spaces.Box(0, 255, (4, 30, 40, 3), np.uint8), ((30, 40, 12),)),
         (spaces.Box(0, 255, (10, 10, 16), np.uint8), ((10, 10, 16),)),
         (spaces.Box(0, 1, (3, 32, 32)), ((32, 32, 3),)),
-        (spaces.Box(-5, 5, (32, 32)), ()),
+        (spaces.Box(0, 1, (32, 32)), ()),
         (spaces.Box(0, 255, (128,), np.uint8), ()),
     ],
 )
@@ -160,3 +160,28 @@ def test_taking_off_a_reward_offset_moves_every_return_equally(rewards):
     scale = RewardScale(offset=100.0, span=6)
     total = sum(scale(r, step, step == len(rewards)) for step, r in enumerate(rewards, 1))
     assert total == pytest.approx(sum(rewards) - 600)
+
+
+@pytest.mark.parametrize(
+    ("space", "mask"),
+    [
+        (spaces.Discrete(3), [1, 0]),
+        (spaces.Discrete(3), [0, -np.inf, 0]),
+        (spaces.Dict(gear=spaces.Discrete(2)), {"gaer": [1, 0]}),
+    ],
+)
+def test_a_mask_that_would_be_misread_is_refused(space, mask):
+    with pytest.raises(UsageError, match="action mask"):
+        ActionCodec(space).encode_mask(mask)
+
+
+def test_a_component_with_no_legal_option_takes_its_first():
+    codec = ActionCodec(spaces.MultiDiscrete([2, 2]))
+    assert codec.playable(codec.encode_mask([0, 1, 0, 0])).tolist() == [0, 1, 1, 0]
+    assert codec.playable(codec.encode_mask([0, 0, 0, 0])) is None
+
+
+def test_a_float_image_spans_the_bytes():
+    codec = ObservationCodec(spaces.Box(-1, 1, (16, 16, 3)), Perception())
+    _, (image,) = codec.encode(np.ones((16, 16, 1)) * [-1, 0, 1])
+    assert image[0, 0].tolist() == [0, 128, 255]

@@ -133,3 +133,17 @@ def test_a_compiled_environment_stops_at_its_first_bad_number(name):
     with pytest.raises(upside.EnvironmentFault, match=r"infinite reward \(lane \d+, step 3 "):
         train(Breaks(continuous=True), name, out="run")
     assert all(np.isfinite(array).all() for array in jax.tree.leaves(upside.load("run").policy))
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_a_vector_lane_that_we_cut_starts_afresh(mode):
+    with host_loop(vector(mode), upside.A2C(n_envs=3, n_steps=60), max_episode_steps=3) as loop:
+        window = next_experience(loop)
+    assert window.next_percept.vector[window.valid][:, 0].max() == 3
+
+
+def test_a_compiled_environment_is_scored_with_its_repeats_and_stacks():
+    env = Signal(continuous=False)
+    agent = train(env, "a2c", settings={"action_repeat": 2, "frame_stack": 2}, steps=1)
+    assert agent.verdict.agent.lengths.max() == 2
+    assert agent.verdict.agent.returns.max() > 2

@@ -63,6 +63,7 @@ def test_train_then_evaluate_with_only_json_on_standard_output(capfd):
         ("train CartPole-v1 --set n_steps=1e12", "GB"),
         ("train CartPole-v1 --steps -5", "steps must be at least 1"),
         ("train CartPole-v1 --algo sac", "Use dqn"),
+        ("train CartPole-v1 --algo dqn --set memory=true", "Use ppo"),
         ("train", "required: ENV"),
         ("evaluate nowhere", "no run at nowhere"),
     ],

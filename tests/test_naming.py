@@ -131,3 +131,36 @@ def test_a_missing_extra_names_its_install_command(env, module, extra, monkeypat
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(upside.UsageError, match=rf'pip install "\.\[{extra}\]"'):
         train(env)
+
+
+def test_an_instance_whose_copies_would_read_the_original_runs_alone():
+    inner = Counter()
+    env = gym.wrappers.TransformObservation(inner, lambda _: inner.show(), None)
+    env.reset(seed=0)
+    with opened(env) as task:
+        assert task.fixed_lanes == 1
+
+
+def test_a_simulator_that_allows_one_instance_runs_alone():
+    licences = [1]
+
+    def make():
+        licences.pop()
+        return Counter()
+
+    assert train(make, "a2c", steps=200).algorithm.n_envs == 1
+
+
+def test_a_vector_environments_limit_is_that_of_its_copies():
+    env = gym.make_vec("CartPole-v1", 2, vectorization_mode="sync", max_episode_steps=1000)
+    with opened(env) as task:
+        assert task.codec.limit == 1000
+
+
+def test_an_exit_inside_step_is_a_fault():
+    class Quits(Counter):
+        def step(self, action):
+            sys.exit()
+
+    with pytest.raises(upside.EnvironmentFault, match="raised SystemExit"):
+        train(Quits)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import types
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,10 @@ from tasks import Constant, Counter, train
 import upside
 from upside.core.options import Options
 from upside.envs.source import Source, resolve
+from upside.run.evaluation import task_for
+from upside.run.judge import Judge
 from upside.run.presets import choose, presets
+from upside.run.selection import Selector
 
 
 def test_the_folder_holds_settings_versions_metrics_and_figures():
@@ -160,3 +164,26 @@ def test_a_preset_goes_only_with_a_name_and_the_standard_task():
         == chosen("ppo", env_kwargs={"enable_wind": True})
         == (upside.PPO(), 500_000, None)
     )
+
+
+def test_recorded_arguments_keep_their_types():
+    Path("typed.py").write_text(
+        "from tasks import Constant\ndef make(size):\n    return Constant({(1, 2): 3}[size])"
+    )
+    train("typed.py:make", "a2c", steps=1, env_kwargs={"size": (1, 2)}, out="run")
+    assert upside.evaluate("run", episodes=2).mean == 3
+
+
+def test_the_best_candidate_wins_the_race():
+    judge = types.SimpleNamespace(
+        play=lambda mean, seeds, sampling: upside.Evaluation(mean + np.sin(seeds), seeds)
+    )
+    assert Selector(judge, 0).best({10: 1.0, 20: 3.0, 30: 2.0, 40: 3.0, 50: 0.0}, False, 100) == 40
+
+
+def test_slow_episodes_are_scored_fewer_times():
+    agent = train(Counter, "a2c", steps=1)
+    with task_for(agent, Counter, Options()) as task:
+        task.cost = task.cost._replace(wall=1.0)
+        played = Judge(task, 16).play_within(100, agent.policy, np.arange(100), False)
+    assert 10 < len(played.returns) < 50

@@ -8,8 +8,10 @@ from typing import Any
 
 import jax
 import numpy as np
+import psutil
 
 from upside.collect.acting import BoardPolicy
+from upside.core.errors import UsageError
 from upside.core.experience import Episodes, Percept, Plan, Results, Steps, Trajectory
 from upside.core.protocols import Policy
 from upside.core.reports import Episode, Tally
@@ -83,7 +85,10 @@ class HostCollector:
             carries.append(carry)
             owners.append(jobs.copy())
             self.tally.add(finished)
+            if len(log) % 256 == 0:
+                _check_room(len(log), len(board.bytes))
         records = fields_of(np.stack(log), board.dtype)
+        log.clear()
         tick, lane = np.nonzero(records["running"][:-1])
         steps = _transitions(records, np.stack(carries)[1:], (tick, lane), (tick + 1, lane))
         place = steps.percept.elapsed, np.stack(owners)[tick, lane]
@@ -168,6 +173,15 @@ class HostCollector:
         while length < longest:
             length *= 4
         return min(length, self.spec.limit)
+
+
+def _check_room(steps: int, step_bytes: int) -> None:
+    """Refuse to go on if the log could not be turned into columns, which takes five times more."""
+    if 5 * steps * step_bytes > psutil.virtual_memory().available:
+        raise UsageError(
+            f"whole episodes of over {steps:,} steps do not fit in memory. Lower n_episodes or "
+            "max_episode_steps, shrink the images with resize, or use ppo."
+        )
 
 
 def _arrays(percept: Percept) -> tuple[np.ndarray, ...]:

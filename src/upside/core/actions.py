@@ -54,11 +54,11 @@ class _Dials:
         low, high = np.where(has_low, low, 0), np.where(has_high, high, 0)
         one_sided = np.where(has_low, low + 1, np.where(has_high, high - 1, 0))
         self._centre = np.where(self.bounded, (low + high) / 2, one_sided)
-        self._reach = np.where(self.bounded, (high - low + self._whole) / 2, 1)
+        self.reach = np.where(self.bounded, (high - low + self._whole) / 2, 1)
         self._low, self._high = np.where(has_low, low, -far), np.where(has_high, high, far)
 
     def decode(self, dials: Tensor, xp: ModuleType) -> Tensor:
-        value = self._centre + self._reach * dials
+        value = self._centre + self.reach * dials
         value = xp.round(value) if self._whole else value
         return xp.minimum(xp.maximum(value, self._low), self._high)
 
@@ -66,7 +66,12 @@ class _Dials:
 def _flatten(mask: Any, xp: ModuleType) -> Tensor:
     if isinstance(mask, tuple | list) and mask and not np.isscalar(mask[0]):
         return xp.concatenate([_flatten(piece, xp) for piece in mask])
-    return xp.asarray(mask).ravel()
+    flat = xp.asarray(mask).ravel()
+    if xp is np and flat.dtype.kind == "f" and not (flat >= 0).all():
+        raise BadValue(
+            "an action mask with negative or NaN entries, not 1 for legal and 0 for illegal"
+        )
+    return flat
 
 
 class ActionCodec:
@@ -82,6 +87,7 @@ class ActionCodec:
         dials = [leaf for leaf in found.values() if isinstance(leaf, _Dials)]
         self.choices = tuple(count for leaf in self._choices.values() for count in leaf.counts)
         self.bounded = tuple(flag for leaf in dials for flag in leaf.bounded.ravel().tolist())
+        self.widest_range = max((2 * float(leaf.reach.max(initial=0)) for leaf in dials), default=0)
         if not self.choices + self.bounded:
             raise UsageError("the action space is empty")
         self._options = sum(self.choices)
@@ -126,8 +132,16 @@ class ActionCodec:
 
     def encode_mask(self, mask: Any, xp: ModuleType = np) -> Tensor:
         """Return a flag for each option, from a flat mask or one nested like the action."""
-        if isinstance(mask, Mapping | tuple) or len(self._leaves) == 1:
-            nested = isinstance(mask, Mapping | tuple)
+        nested = isinstance(mask, Mapping) or (
+            isinstance(self.space, spaces.Tuple)
+            and isinstance(mask, tuple | list)
+            and not np.isscalar(mask[0])
+        )
+        if isinstance(mask, Mapping) and not mask.keys() <= set(getattr(self.space, "spaces", ())):
+            raise BadValue(
+                f"an action mask with the keys {list(mask)}, which do not fit {self.space}"
+            )
+        if nested or len(self._leaves) == 1:
             pieces = [
                 leaf.legal(_entry(mask, path) if nested else mask, xp)
                 for path, leaf in self._choices.items()
@@ -141,11 +155,16 @@ class ActionCodec:
             )
         return flags
 
-    def playable(self, flags: np.ndarray) -> bool:
-        """Whether a mask leaves an option in every choice."""
-        if len(self.choices) == 1:
-            return bool(flags[flags.argmax()])
-        return bool(np.logical_or.reduceat(flags, self._starts).all())
+    def playable(self, flags: np.ndarray) -> np.ndarray | None:
+        """Return the mask with an option in every choice, or None if it allows nothing at all.
+
+        As in Gymnasium, a component that has no legal option takes its first.
+        """
+        if not (flags[flags.argmax()] or self.bounded):
+            return None
+        if len(self.choices) + len(self.bounded) > 1:
+            flags[self._starts] |= ~np.logical_or.reduceat(flags, self._starts)
+        return flags
 
     def allows(self, flags: np.ndarray, encoded: np.ndarray) -> bool:
         """Whether a mask allows an action."""

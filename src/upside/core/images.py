@@ -12,6 +12,7 @@ from upside.core.errors import UsageError
 from upside.core.experience import Tensor
 from upside.core.protocols import Perception
 
+_RANGES = ((0, 1), (-1, 1), (0, 255))
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
@@ -26,14 +27,16 @@ def _image_axes(shape: tuple[int, ...]) -> tuple[int, int]:
 
 
 def is_image(space: Any) -> bool:
-    """Bytes of at least 5 × 5, or floats of at least 24 × 24 that run from 0 to 1 or to 255."""
+    """Bytes of at least 5 × 5, or floats with a picture's range and shape."""
     if not isinstance(space, spaces.Box) or not 2 <= len(space.shape) <= 4:
         return False
-    side = min(space.shape[axis] for axis in _image_axes(space.shape))
+    height, width = (space.shape[axis] for axis in _image_axes(space.shape))
     if space.dtype == np.uint8:
-        return side >= 5
-    full_range = (space.low == 0).all() and any((space.high == top).all() for top in (1, 255))
-    return side >= 24 and bool(full_range)
+        return min(height, width) >= 5
+    # Rounding to bytes would harm a table of numbers, so one without channels must be large.
+    smallest = 48 if len(space.shape) == 2 else 16
+    ranged = any((space.low == low).all() and (space.high == high).all() for low, high in _RANGES)
+    return min(height, width) >= smallest and ranged
 
 
 def _area_weights(old: int, new: int) -> np.ndarray:
@@ -53,7 +56,9 @@ class ImageFormat:
         self._order = (*axes, *(axis for axis in range(len(space.shape)) if axis not in axes))
         height, width, *rest = (space.shape[axis] for axis in self._order)
         self._grey = perception.grayscale and rest[-1:] == [3]
-        self._gain = 1.0 if space.dtype == np.uint8 else 255 / float(space.high.max())
+        low, high = (0, 255) if space.dtype == np.uint8 else (space.low.min(), space.high.max())
+        self._gain = 255 / (float(high) - float(low))
+        self._shift = 0.5 - float(low) * self._gain
         size = (perception.resize * 2)[:2] or (height, width)
         self._resize = size != (height, width)
         self._rows, self._columns = _area_weights(height, size[0]), _area_weights(width, size[1])
@@ -72,5 +77,5 @@ class ImageFormat:
             if self._resize:
                 planes = image.reshape(self.shape[0], width, -1).transpose(2, 0, 1)
                 image = (planes @ self._columns.T).transpose(1, 2, 0)
-            image = xp.clip(image * self._gain + 0.5, 0, 255)
+            image = xp.clip(image * self._gain + self._shift, 0, 255)
         return image.astype(np.uint8, copy=False).reshape(self.shape)

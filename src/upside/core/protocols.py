@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, Self, TypeVar
 
+from upside.core.errors import UsageError
 from upside.core.experience import Clock, Percept, Plan, Tensor
 from upside.core.settings import Settings, setting
 from upside.core.spec import Spec
@@ -66,6 +67,11 @@ class Perception(Settings):
     action_repeat: int = setting(1, "Hold each action this long; that counts as one step.", least=1)
     drop_keys: tuple[str, ...] = setting((), "Observation keys to ignore, such as a line of text.")
 
+    @property
+    def spans_steps(self) -> bool:
+        """Whether this joins steps together, which only the host collector does."""
+        return self.frame_stack > 1 or self.action_repeat > 1
+
 
 @dataclass(frozen=True, kw_only=True)
 class Algorithm(Perception, ABC, Generic[State]):
@@ -81,9 +87,20 @@ class Algorithm(Perception, ABC, Generic[State]):
 
     candidates: int = setting(0, CANDIDATES, least=0, most=100)
 
+    def __new__(cls, **values: Any) -> Self:
+        if "memory" in values and not hasattr(cls, "memory"):
+            raise UsageError(
+                f"{cls.name} has no memory. Use ppo, a2c or reinforce, or set frame_stack."
+            )
+        return super().__new__(cls, **values)
+
     def with_lanes(self, lanes: int) -> Self:
         """Adapt to an environment that comes with a fixed number of copies."""
         return self.replace(n_envs=lanes)
+
+    def within(self, steps: int) -> Self:
+        """Return settings that learn the same in this many steps, and may need less memory."""
+        return self
 
     @abstractmethod
     def plan(self, spec: Spec) -> Plan:

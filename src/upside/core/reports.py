@@ -86,8 +86,9 @@ class Evaluation:
         return self.mean - half, self.mean + half
 
     def beats(self, other: Evaluation) -> bool:
-        """Whether this mean is the higher with 95% confidence, on the same episodes."""
-        gains = self.returns - other.returns
+        """Whether this mean is the higher with 95% confidence, on the episodes that both played."""
+        shared = min(len(self.returns), len(other.returns))
+        gains = self.returns[:shared] - other.returns[:shared]
         return float(gains.mean()) > margin(gains)
 
     def to_json(self) -> dict[str, Any]:

@@ -58,8 +58,8 @@ class Sensor:
     def allow(self, mask: Any, over: bool = False) -> None:
         """Copy in a mask. None allows everything, as does an empty one after the last step."""
         if mask is not None and self.mask.size:
-            flags = self._actions.encode_mask(mask)
-            if self._actions.playable(flags):
+            flags = self._actions.playable(self._actions.encode_mask(mask))
+            if flags is not None:
                 self.mask[:], self._all_legal = flags, False
                 return
             if not over:

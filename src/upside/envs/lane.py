@@ -47,7 +47,7 @@ def unpack_step(result: Any) -> tuple[Any, Any, Any, Any, Mapping[str, Any]]:
     return result  # type: ignore[return-value]
 
 
-def fault(name: str, method: str, error: Exception, where: str) -> EnvironmentFault:
+def fault(name: str, method: str, error: BaseException, where: str) -> EnvironmentFault:
     """Say what an environment did wrong, and when."""
     if isinstance(error, BadValue):
         return EnvironmentFault(f"{name}.{method}() returned {error} ({where}).")
@@ -173,7 +173,7 @@ class EnvLane(Lane):
                 self.mask_method = method if callable(method) else None
         try:
             self.begin(seed, *unpack_reset(self.env.reset(seed=seed)))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             failure = fault(env_name(self.env), "reset", error, f"lane {self.index}, seed {seed}")
             raise failure from failure.__cause__
 
@@ -189,7 +189,7 @@ class EnvLane(Lane):
                 self.steps += 1
                 over = self.absorb(self.env.step(actions.members(encoded[None])[0]))
             return self.publish()
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             failure = fault(env_name(self.env), "step", error, self.where(action))
             raise failure from failure.__cause__
 

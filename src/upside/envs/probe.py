@@ -18,7 +18,8 @@ from upside.core.seeds import Purpose, SeedStream
 from upside.envs.board import NO_SEED
 from upside.envs.pool import Lanes, Pool
 
-_STEPS = 200
+_STEPS, _MOST_STEPS = 200, 2_000
+_SMALLEST_UNIT = 1e-15
 
 
 class Cost(NamedTuple):
@@ -65,7 +66,9 @@ def calibrate(open_lanes: Callable[[Codec], Lanes], codec: Codec) -> tuple[Codec
         play = random_play(lanes, blind)
         next(play)
         # An offset is taken off the rewards only once it is known how long episodes last.
-        while len(rewards) < _STEPS or (len(lengths) < 2 and _offset(rewards[:_STEPS])):
+        while len(rewards) < _STEPS or (
+            len(rewards) < _MOST_STEPS and len(lengths) < 2 and _offset(rewards[:_STEPS])
+        ):
             stepping = [lane for lane in lanes.local if lanes.board.running[lane.index]]
             numbers += [
                 codec.observations.numbers(lane.observation).astype(float) for lane in stepping
@@ -75,7 +78,7 @@ def calibrate(open_lanes: Callable[[Codec], Lanes], codec: Codec) -> tuple[Codec
             timings.append((time.perf_counter() - start[0], time.thread_time() - start[1]))
             rewards += [lane.reward for lane in stepping]
         source = next((lane.mask_source for lane in lanes.local if lane.mask_source), None)
-    origin, unit = _number_scales(np.array(numbers[: 10 * _STEPS]))
+    origin, unit = _number_scales(np.array(numbers))
     scale = RewardScale() if codec.delay_rewards else _reward_scale(np.array(rewards), lengths)
     calibrated = dataclasses.replace(
         codec, mask_source=source, origin=origin, unit=unit, rewards=scale
@@ -88,10 +91,18 @@ def _number_scales(samples: np.ndarray) -> tuple[tuple[float, ...], tuple[float,
     """Return an origin and a unit for each number, or nothing if none is extreme."""
     centre, spread = np.median(samples, axis=0), np.ptp(samples, axis=0)
     origin = np.where(abs(centre) > 100 * np.where(spread > 0, spread, 1), centre, 0)
-    unit = np.where((spread > 100) | ((spread > 0) & (spread < 1e-4)), spread / 4, 1)
+    unit = np.where(spread > 100, spread / 4, 1)
+    for index in np.flatnonzero((spread > 0) & (spread < 1e-4)):
+        unit[index] = _small_unit(samples[:, index] - origin[index])
     if (origin == 0).all() and (unit == 1).all():
         return (), ()
     return tuple(origin.tolist()), tuple(unit.tolist())
+
+
+def _small_unit(values: np.ndarray) -> float:
+    """Return the size of tiny values, or 1 if they look like the far tail of something larger."""
+    sizes = abs(values[values != 0])
+    return max(float(sizes.max()), _SMALLEST_UNIT) if sizes.min() > 1e-5 * sizes.max() else 1.0
 
 
 def _offset(rewards: Any) -> float:
@@ -102,7 +113,7 @@ def _offset(rewards: Any) -> float:
 
 def _reward_scale(rewards: np.ndarray, lengths: list[int]) -> RewardScale:
     # Where episodes differ in length, an offset is the price or the prize of a step.
-    offset = _offset(rewards) if len(set(lengths)) == 1 else 0.0
+    offset = _offset(rewards) if len(lengths) > 1 and len(set(lengths)) == 1 else 0.0
     size = float(abs(rewards - offset).max())
-    unit = size if size > 1e6 or 0 < size < 1e-6 else 1.0
+    unit = size if size > 1e6 else _small_unit(rewards - offset) if 0 < size < 1e-6 else 1.0
     return RewardScale(offset, lengths[0] if offset else 0, unit)

@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 
 from upside.core.codec import DEFAULT_LIMIT, Codec
-from upside.core.errors import UsageError
+from upside.core.errors import EnvironmentFault, UsageError
 from upside.core.options import EnvOptions
 from upside.core.protocols import Env, Perception
 from upside.core.spaces import to_json, without
@@ -31,7 +31,7 @@ _WORTH_STARTING = 1.0  # seconds of stepping
 _MOST_WAITING_PROCESSES = 16
 
 
-class _Borrowed(gym.Wrapper):
+class Borrowed(gym.Wrapper):
     """The user's own instance, which stays open when we are done with it."""
 
     def close(self) -> None:
@@ -46,6 +46,10 @@ def _is_compiled(env: Any) -> bool:
 
 
 def _declared_limit(env: Any) -> int | None:
+    if isinstance(getattr(env, "unwrapped", env), gym.vector.SyncVectorEnv):
+        return _declared_limit(env.unwrapped.envs[0])
+    if isinstance(getattr(env, "unwrapped", env), gym.vector.AsyncVectorEnv):
+        return getattr(env.unwrapped.get_attr("spec")[0], "max_episode_steps", None)
     inner = env
     while isinstance(inner, gym.Wrapper):
         if isinstance(inner, gym.wrappers.TimeLimit):
@@ -130,7 +134,11 @@ class Task(contextlib.AbstractContextManager):
                 self.compiled = env.unwrapped.compiled
             env.close()
         elif self.source.make:
-            other = self.source.make()
+            try:
+                other = self.source.make()
+            except EnvironmentFault as error:
+                self._closing.callback(env.close)
+                return self._alone(env, f"Only one copy runs, since for a second, {error}")
             if other.unwrapped is env.unwrapped:  # such as `lambda: env`
                 return self._copier(env)
             env.close()
@@ -139,25 +147,32 @@ class Task(contextlib.AbstractContextManager):
 
     def _copier(self, env: gym.Env[Any, Any]) -> Callable[[], Any]:
         """Copy an instance for each lane if copies are faithful, and otherwise use it alone."""
-        borrowed = functools.partial(_Borrowed, env)
         try:
             twin = copy.deepcopy(env)
         except Exception:
             faithful = False
         else:
-            # An EzPickle is rebuilt from its arguments, without any change that was made since.
-            faithful = not isinstance(env.unwrapped, gym.utils.EzPickle) or (
-                fingerprint(borrowed, self.codec) == fingerprint(lambda: twin, self.codec)
-                and _plain_attributes(twin) == _plain_attributes(env)
-            )
+            faithful = self._is_faithful(twin, env)
         if faithful:
             return functools.partial(copy.deepcopy, env)
-        self.fixed_lanes = 1
-        self.notes.append(
+        return self._alone(
+            env,
             f"This instance of {env_name(env)} cannot be copied faithfully, so it runs alone. "
-            "Give a function that makes one, and many copies will run side by side."
+            "Give a function that makes one, and many copies will run side by side.",
         )
-        return borrowed
+
+    def _is_faithful(self, twin: gym.Env[Any, Any], env: gym.Env[Any, Any]) -> bool:
+        """A copy can still read the original through a closure, or be rebuilt without changes."""
+        original = functools.partial(Borrowed, env)
+        theirs, ours = fingerprint(lambda: twin, self.codec), fingerprint(original, self.codec)
+        if isinstance(env.unwrapped, gym.utils.EzPickle):
+            return theirs == ours and _plain_attributes(twin) == _plain_attributes(env)
+        return theirs == ours or fingerprint(original, self.codec) != ours
+
+    def _alone(self, env: gym.Env[Any, Any], why: str) -> Callable[[], Any]:
+        self.fixed_lanes = 1
+        self.notes.append(why)
+        return functools.partial(Borrowed, env)
 
     def measure(self) -> Codec:
         """Probe a Python environment for its cost, and return the codec fitted to its scales."""

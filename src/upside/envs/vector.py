@@ -119,10 +119,20 @@ class VectorLanes:
                 if episode := lane.publish():
                     finished.append(episode)
 
-        if self._mode is AutoresetMode.DISABLED and ended.any():
-            rows = self._rows(*unpack_reset(self._env.reset(options={"reset_mask": ended})))
+        # An episode that we cut is reset if that can be done; if not, the next plays on from it.
+        resetting = ended & (self._mode is AutoresetMode.DISABLED)
+        if self._mode is AutoresetMode.DISABLED or (
+            self._of_copies and self._env is self._env.unwrapped
+        ):
+            cut = [episode.lane for episode in finished if not ended[episode.lane]]
+            resetting[cut] = True
+        if resetting.any():
+            starts = self._rows(*unpack_reset(self._env.reset(options={"reset_mask": resetting})))
+            rows = [
+                new if reset else old
+                for reset, new, old in zip(resetting, starts, rows, strict=True)
+            ]
         awaiting_start = ended & (self._mode is AutoresetMode.NEXT_STEP)
-        # After a cut of ours the environment plays on, and the next episode starts from there.
         for index in np.flatnonzero(~board.running & ~awaiting_start).tolist():
             self._begin(self.local[index], *rows[index])
         return finished

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -24,7 +24,7 @@ _LONGEST_WINDOW = 256  # steps of all lanes together
 class OffPolicy(NeuralAlgorithm[State]):
     """An algorithm that keeps its steps, and updates a fixed number of times for each."""
 
-    buffer_size: int = setting(200_000, "Steps kept for replay.", least=1, most=2**30)
+    buffer_size: int = setting(200_000, "Steps kept for replay.", least=1)
     learning_starts: int = setting(1_000, "Steps of random play before learning.", least=0)
     updates_per_step: float = setting(0.25, "Gradient steps for each environment step.", above=0)
     batch_size: int = setting(128, "Steps in a minibatch.", least=1)
@@ -39,6 +39,11 @@ class OffPolicy(NeuralAlgorithm[State]):
     @property
     def most_updates(self) -> int:
         return math.ceil(self.window.lanes * self.window.length * self.updates_per_step)
+
+    def within(self, steps: int) -> Self:
+        # Each step fills two slots at most. Powers of two let other budgets share a compilation.
+        most = 2 * (steps + self.window.lanes * self.window.length)
+        return self.replace(buffer_size=min(self.buffer_size, 2 ** most.bit_length()))
 
     def new_replay(self, spec: Spec) -> Replay:
         return Replay.empty(spec, self.buffer_size, self.n_envs, self.window.length)

@@ -38,6 +38,13 @@ class ActorSettings(NeuralAlgorithm[State]):
         return self.sequence_length if self.memory else 1
 
 
+def _memory_cell(inputs: int, size: int, draw: Initialiser) -> eqx.nn.GRUCell:
+    """Start with inputs that register clearly, and an update gate that leans to keeping."""
+    weights = draw.normal(3 * size, inputs) / inputs**0.5
+    bias = jnp.repeat(jnp.array([0.0, 1.0, 0.0]), size)
+    return replace(eqx.nn.GRUCell(inputs, size, key=draw.key()), weight_ih=weights, bias=bias)
+
+
 class Actor(eqx.Module):
     """Encoder, optional memory, and a head that gives the distribution of actions."""
 
@@ -51,7 +58,7 @@ class Actor(eqx.Module):
     def __init__(self, settings: ActorSettings[Any], spec: Spec, draw: Initialiser) -> None:
         self.encoder, self.spec = Encoder(spec, draw, settings.normalize, settings.encoder), spec
         inputs, memory = self.encoder.size, settings.memory_size * settings.memory
-        self.cell = eqx.nn.GRUCell(inputs, memory, key=draw.key()) if memory else None
+        self.cell = _memory_cell(inputs, memory, draw) if memory else None
         self.size = inputs + memory
         widths = (self.size, *settings.net_arch, spec.options + spec.dials)
         self.head = MLP(widths, settings.activation, draw, last_gain=0.01)

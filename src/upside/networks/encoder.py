@@ -26,12 +26,13 @@ class Normaliser(eqx.Module):
 
     numbers: Moments
     images: tuple[Moments, ...]
+    flags: Float[Array, "numbers"]  # 1 while every value so far has been 0 or 1
     spec: Spec = eqx.field(static=True)
 
     @classmethod
     def empty(cls, spec: Spec) -> Normaliser:
         channels = tuple(Moments.empty(shape[-1]) for shape in spec.images)
-        return cls(Moments.empty(spec.numbers), channels, spec)
+        return cls(Moments.empty(spec.numbers), channels, jnp.ones(spec.numbers), spec)
 
     def frames(self, vector: Array) -> Float[Array, "*batch frames values"]:
         spec = self.spec
@@ -45,7 +46,9 @@ class Normaliser(eqx.Module):
             pixels = image[::every] / 255
             used = jnp.broadcast_to(valid[::every, :, None, None], pixels.shape[:-1])
             images.append(moments.merge(Moments.of(pixels, used)))
-        return Normaliser(self.numbers.merge(Moments.of(newest, valid)), tuple(images), self.spec)
+        flags = self.flags * ((newest == newest**2) | ~valid[..., None]).all((0, 1))
+        numbers = self.numbers.merge(Moments.of(newest, valid))
+        return Normaliser(numbers, tuple(images), flags, self.spec)
 
     def observe_sums(self, results: Results) -> Normaliser:
         count = results.lengths.sum().astype(jnp.float32)
@@ -55,9 +58,8 @@ class Normaliser(eqx.Module):
         )
         # Below this floor, the difference of the two sums is only their rounding.
         variance = jnp.maximum(square - mean**2, 1e-6 * square)
-        return Normaliser(
-            self.numbers.merge(Moments(count, mean, variance)), self.images, self.spec
-        )
+        numbers = self.numbers.merge(Moments(count, mean, variance))
+        return Normaliser(numbers, self.images, self.flags * (mean == square), self.spec)
 
     def __call__(self, percept: Percept) -> tuple[Array, Array, list[Array]]:
         """Return standardised numbers and category indices, by frame, and standardised images."""
@@ -66,10 +68,11 @@ class Normaliser(eqx.Module):
             moments.standardise(image / 255).clip(-_CLIP, _CLIP)
             for moments, image in zip(self.images, percept.images, strict=True)
         ]
-        # A flag of 0 or 1 has the variance p(1 − p). Standardised, a rare one drowns the rest.
-        count, mean, variance = self.numbers
-        is_flag = abs(variance - mean * (1 - mean)) <= 1e-2 * variance
-        numbers = Moments(count, mean, jnp.where(is_flag, 0.25, variance)).standardise(numbers)
+        # Divided by its own small spread, a rare flag would drown the other inputs.
+        variance = jnp.where(
+            (self.flags > 0) & (self.numbers.size > 0), 0.25, self.numbers.variance
+        )
+        numbers = self.numbers._replace(variance=variance).standardise(numbers)
         return numbers.clip(-_CLIP, _CLIP), indices.astype(int), images
 
 

@@ -60,12 +60,11 @@ def printable(text: str) -> str:
 def scores(results: dict[str, Evaluation]) -> str:
     """Tabulate mean returns, then the first result's figures from `info`."""
     first = next(iter(results.values()))
-    rows = [(f"{len(first.returns):,} episodes", "mean return", "95% interval")]
+    rows = [("", "mean return", "95% interval", "episodes")]
     for name, result in results.items():
         low, high = map(number, result.interval)
-        rows.append(
-            (name, number(result.mean), f"{low} to {high}" if len(result.returns) > 1 else "")
-        )
+        interval = f"{low} to {high}" if len(result.returns) > 1 else ""
+        rows.append((name, number(result.mean), interval, f"{len(result.returns):,}"))
     lines = _table(rows)
     if names := sorted({name.rpartition("/")[0] for name in first.figures}):
         kinds = ("sum", "mean", "last")

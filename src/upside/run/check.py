@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from upside.core.protocols import Perception
 from upside.core.reports import Episode, Evaluation
 from upside.envs.probe import fingerprint, random_play
 from upside.envs.source import resolve
-from upside.envs.task import Task
+from upside.envs.task import Borrowed, Task
 
 _EPISODES, _STEPS, _SECONDS = 100, 2_000, 5.0
 
@@ -60,7 +61,11 @@ def inspect_environment(env: Any, perception: Perception, options: EnvOptions) -
             "step_seconds", cost, f"{cost * 1e6:,.0f} µs, or {1 / cost:,.0f} steps a second"
         )
         if not task.is_vector:
-            same = fingerprint(task.make, codec, 200) == fingerprint(task.make, codec, 200)
+            with contextlib.closing(task.make()) as one:
+                again = functools.partial(Borrowed, one)
+                same = (
+                    len({fingerprint(make, codec, 200) for make in (again, again, task.make)}) == 1
+                )
             advice = "no: one seed gave two outcomes. Draw all chance from self.np_random"
             yield Finding("deterministic", same, "yes, given the seed" if same else advice)
         result = Evaluation.of(episodes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from upside.core.errors import UsageError
 from upside.core.options import EnvOptions, EvaluationOptions
 from upside.core.reports import Evaluation
-from upside.envs.source import resolve
+from upside.envs.source import Source, resolve
 from upside.envs.task import Task
 from upside.run.agent import Agent
 from upside.run.judge import Judge, evaluation_seeds
@@ -19,37 +20,47 @@ from upside.store.trust import is_trusted
 _LANES = 16
 
 
-def recorded_environment(folder: RunFolder, env: Any, options: EnvOptions) -> tuple[Any, Any]:
-    """Fill in the environment that a run used, and its arguments, where none is named."""
-    recorded = folder.description()["environment"]
-    if env is None:
-        if recorded["reference"] is None:
-            raise UsageError(
-                f"the run was given {recorded['name']} as a Python object. Give it again."
-            )
-        if not is_trusted(recorded):
-            arguments = f" with the arguments {recorded['env_kwargs']}" * bool(
-                recorded["env_kwargs"]
-            )
-            raise UsageError(
-                f"this run comes from elsewhere, and opening its environment would run "
-                f"{recorded['reference']}{arguments}. If you trust that, name it yourself: "
-                "--env on the command line, or the argument env."
-            )
-    elif not (isinstance(env, str) and resolve(env, EnvOptions()).name == recorded["name"]):
-        return env, options
-    kept = {name: recorded[name] for name in ("env_kwargs", "max_episode_steps")}
-    options = options.replace(**{k: v for k, v in kept.items() if getattr(options, k) is None})
-    return recorded["reference"] if env is None else env, options
+def describe_environment(source: Source, options: EnvOptions) -> dict[str, Any]:
+    """Say how to open the environment again, where plain data can."""
+    # As a Python literal, since JSON would turn tuples into lists and numeric keys into text.
+    reference, kwargs = source.reference, repr(options.env_kwargs) if options.env_kwargs else None
+    try:
+        ast.literal_eval(kwargs or "None")
+    except (ValueError, SyntaxError):
+        reference = kwargs = None
+    limit = options.max_episode_steps
+    return {
+        "name": source.name,
+        "reference": reference,
+        "env_kwargs": kwargs,
+        "max_episode_steps": limit,
+    }
+
+
+def recorded_environment(agent: Agent, options: EnvOptions) -> tuple[str, EnvOptions]:
+    """Return the environment of an agent's run, and the options with its arguments filled in."""
+    if agent.folder is None or not (agent.folder / RUN).exists():
+        raise UsageError("name the environment: this agent has no run that records one")
+    recorded = RunFolder(agent.folder).description()["environment"]
+    if recorded["reference"] is None:
+        raise UsageError(f"{recorded['name']} was made from Python objects, so give it again")
+    if not is_trusted(recorded):
+        arguments = f" with the arguments {recorded['env_kwargs']}" * bool(recorded["env_kwargs"])
+        raise UsageError(
+            "this run comes from elsewhere, and opening its environment would run "
+            f"{recorded['reference']}{arguments}. If you trust that, give it yourself, with "
+            "--env and --env-kwargs or the arguments of those names."
+        )
+    kwargs = ast.literal_eval(recorded["env_kwargs"] or "{}") | (options.env_kwargs or {})
+    limit = options.max_episode_steps or recorded["max_episode_steps"]
+    return recorded["reference"], options.replace(env_kwargs=kwargs, max_episode_steps=limit)
 
 
 @contextmanager
 def task_for(agent: Agent, env: Any, options: EnvOptions) -> Iterator[Task]:
     """Open an environment as the agent perceives it: by default the one that it was trained on."""
-    if agent.folder is not None and (agent.folder / RUN).exists():
-        env, options = recorded_environment(RunFolder(agent.folder), env, options)
-    elif env is None:
-        raise UsageError("name the environment: this agent has no run that records one")
+    if env is None:
+        env, options = recorded_environment(agent, options)
     with Task(resolve(env, options), agent.codec.perception, options) as task:
         task.adopt(agent.codec)
         yield task

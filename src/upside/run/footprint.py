@@ -17,6 +17,8 @@ from upside.core.spec import Spec
 from upside.envs.board import Board
 from upside.run.loop import initial_state
 
+_USABLE = 0.9
+
 
 def available_bytes() -> int:
     """Return the memory that is free, within a container's limit if there is one."""
@@ -32,7 +34,7 @@ def state_bytes(algorithm: Algorithm[Any], spec: Spec) -> int:
 
 
 def check_memory(algorithm: Algorithm[Any], spec: Spec) -> None:
-    plan, available = algorithm.plan(spec), available_bytes()
+    plan, available = algorithm.plan(spec), available_bytes() * _USABLE
     steps = plan.lanes * (plan.length + 1 if isinstance(plan, Steps) else 1)
     needed, advice = 2 * steps * Board.size(spec, 1), "n_envs or n_steps"
     if needed < available and (state := state_bytes(algorithm, spec)) > needed:

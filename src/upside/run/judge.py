@@ -23,6 +23,7 @@ from upside.core.sensor import find_mask
 from upside.envs.pool import Pool
 from upside.envs.task import Task
 
+EPISODES, FEWEST_EPISODES = 100, 5
 _COMPILED_LANES = 128
 
 
@@ -38,7 +39,7 @@ class Judge:
 
     def play(self, policy: Policy, seeds: np.ndarray, sampling: bool) -> Evaluation:
         task = self._task
-        if task.compiled is not None:
+        if task.compiled is not None and not task.codec.perception.spans_steps:
             compiled = CompiledCollector(task.compiled, task.codec)
             results, haul = self._compiled_play(policy, seeds, sampling)
             if np.asarray(haul.fault)[0]:
@@ -49,6 +50,22 @@ class Judge:
         if self.collector is None:
             self.collector = HostCollector(task.lanes(self._lanes), task.codec.spec)
         return Evaluation.of(self.collector.evaluate(policy, seeds, sampling))
+
+    def play_within(
+        self, seconds: float, policy: Policy, seeds: np.ndarray, sampling: bool
+    ) -> Evaluation:
+        """Play as many of the episodes as fit in about this time, and at least a few."""
+        task = self._task
+        if (
+            task.cost.wall * task.codec.spec.limit * len(seeds) > seconds
+            and len(seeds) > FEWEST_EPISODES
+        ):
+            first = self.play(policy, seeds[:FEWEST_EPISODES], sampling)
+            affordable = int(seconds / (task.cost.wall * first.lengths.mean()))
+            if affordable < 2 * FEWEST_EPISODES:
+                return first
+            seeds = seeds[:affordable]
+        return self.play(policy, seeds, sampling)
 
     @functools.cached_property
     def _compiled_play(self) -> Callable[..., Any]:

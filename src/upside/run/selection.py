@@ -7,8 +7,7 @@ import numpy as np
 from upside.core.protocols import Policy
 from upside.core.reports import margin
 from upside.core.seeds import Purpose, SeedStream
-from upside.run.judge import Judge
-from upside.run.verdict import EPISODES
+from upside.run.judge import EPISODES, Judge
 
 _GLANCE = 16  # episodes
 _TRAINING_STEPS_PER_CHECKING_STEP = 4

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import math
 import time
 from collections.abc import Generator, Iterator, Mapping
@@ -12,24 +11,26 @@ from typing import Any
 import jax
 import numpy as np
 
+from upside.collect.acting import RandomPolicy
 from upside.collect.compiled import CompiledCollector
 from upside.collect.host import HostCollector
-from upside.core.errors import Diverged, UsageError
+from upside.core.errors import Diverged, UpsideError, UsageError
 from upside.core.options import Options
 from upside.core.protocols import Algorithm, Env, Policy
 from upside.core.reports import Evaluation, Finished, Note, Progress, Report, Started
 from upside.envs.compiled.classic import stand_in
-from upside.envs.source import Source, resolve
+from upside.envs.source import resolve
 from upside.envs.task import Task
 from upside.networks.topology import GraphPolicy
 from upside.run.agent import Agent, settings_to_json
 from upside.run.backend import prepare_jax
+from upside.run.evaluation import describe_environment
 from upside.run.footprint import check_memory
-from upside.run.judge import Judge, evaluation_seeds, play_rule
+from upside.run.judge import EPISODES, Judge, evaluation_seeds, play_rule
 from upside.run.loop import CompiledLoop, HostLoop, Loop
 from upside.run.presets import Choice, choose
 from upside.run.selection import Selector
-from upside.run.verdict import affordable_episodes, pass_verdict
+from upside.run.verdict import pass_verdict
 from upside.store import trust
 from upside.store.drawing import draw_network
 from upside.store.files import write_json
@@ -38,6 +39,7 @@ from upside.store.folder import DRAWING, LAST_POLICY, POLICY, RESULT, RunFolder,
 _ROWS, _LONGEST_ROW = 100, 200_000  # rows of metrics in a run, and steps in a row
 _RECENT_EPISODES = 32
 _JUDGING_LANES = 32
+_SCORING_SECONDS = 15.0
 
 
 def training(
@@ -65,22 +67,6 @@ def training(
         yield from trainer.run()
 
 
-def _environment(source: Source, options: Options) -> dict[str, Any]:
-    """Describe how to open the environment again, where plain data can."""
-    reference, kwargs = source.reference, options.env_kwargs
-    try:
-        kwargs = json.loads(json.dumps(kwargs, allow_nan=False))
-    except (TypeError, ValueError):
-        reference = kwargs = None
-    limit = options.max_episode_steps
-    return {
-        "name": source.name,
-        "reference": reference,
-        "env_kwargs": kwargs,
-        "max_episode_steps": limit,
-    }
-
-
 class Trainer:
     def __init__(
         self, task: Task, choice: Choice, options: Options, folder: RunFolder | None
@@ -101,13 +87,13 @@ class Trainer:
         self._started = time.perf_counter()
 
     def _compiled_env(self) -> Env | None:
-        source, options, seen = self.task.source, self.options, self.algorithm
-        if not options.compiled or seen.frame_stack > 1 or seen.action_repeat > 1:
+        source = self.task.source
+        if not self.options.compiled or self.algorithm.spans_steps:
             return None
         return self.task.compiled or (None if source.customised else stand_in(source.id))
 
     def description(self) -> dict[str, Any]:
-        environment = _environment(self.task.source, self.options)
+        environment = describe_environment(self.task.source, self.options)
         if environment["reference"]:
             trust.remember(environment)
         kept = ("seed", "until", "delay_rewards", "compiled", "eval_episodes", "tensorboard")
@@ -132,7 +118,7 @@ class Trainer:
             options.out,
         )
         self.loop = loop = self._open_loop()
-        untrained = loop.policy()
+        untrained = self._last_sound = loop.policy()
         # Checks during training get lanes of their own, so that they change nothing in it.
         training_lanes = loop.collector if isinstance(loop, HostLoop) else None
         lanes = self.lanes if training_lanes else _JUDGING_LANES
@@ -144,30 +130,40 @@ class Trainer:
             except BaseException as failure:
                 self._rescue(failure)
                 raise
-        self._save(loop.policy(), loop.steps)
+        self._save(self._last_sound, loop.steps)
         self.judge.collector = self.judge.collector or training_lanes
-        count = self._affordable_episodes()
-        contenders = self.candidates | {loop.steps: loop.policy()}
-        best = self.selector.best(contenders, self.sampling, count)
+        yield from self._finish(untrained)
+
+    def _finish(self, untrained: Policy) -> Iterator[Report]:
+        """Choose the policy to keep, and score it beside its yardsticks."""
+        task, options, loop, judge = self.task, self.options, self.loop, self.judge
+        yield Note("Scoring on fresh episodes…")
+        allowance = max(_SCORING_SECONDS, self._seconds() / 8)  # for each policy that is scored
+        seconds_each = (self._recent("length") or task.codec.spec.limit) * task.cost.wall
+        affordable = int(min(EPISODES, allowance / max(seconds_each, 1e-9)))
+        contenders = self.candidates | {loop.steps: self._last_sound}
+        best = self.selector.best(contenders, self.sampling, affordable)
         if best != loop.steps:
             yield Note(f"The policy of step {best:,} scored above the last one, and is kept.")
-            self._save(loop.policy(), loop.steps, LAST_POLICY)
-        result = self._score(contenders[best], options.eval_episodes or count)
+            self._save(self._last_sound, loop.steps, LAST_POLICY)
+        result = self._score(contenders[best], math.inf if options.eval_episodes else allowance)
         agent = self._save(contenders[best], best)
-        agent.verdict = verdict = pass_verdict(
-            task,
-            self.judge,
-            result,
-            untrained,
-            self.sampling,
-            options.baseline,
-            self.algorithm,
-            self.history,
-        )
+
+        seeds = evaluation_seeds(len(result.returns))
+        yardsticks = {
+            "random": judge.play_within(allowance, RandomPolicy(task.codec.spec), seeds, True),
+            "untrained": judge.play_within(allowance, untrained, seeds, self.sampling),
+        }
+        if options.baseline:
+            try:
+                yardsticks["baseline"] = play_rule(task, options.baseline, seeds)
+            except UpsideError as error:  # no reason to lose the agent
+                yield Note(f"The baseline has no score: {error}")
+        agent.verdict = pass_verdict(result, yardsticks, self.history, self.algorithm, task.codec)
         if self.folder:
             timing = {"steps": loop.steps, "seconds": self._seconds()}
-            write_json(self.folder.path / RESULT, timing | verdict.to_json())
-        yield Finished(agent, verdict, loop.steps, self._seconds())
+            write_json(self.folder.path / RESULT, timing | agent.verdict.to_json())
+        yield Finished(agent, agent.verdict, loop.steps, self._seconds())
 
     def _collector_in_words(self) -> str:
         if self.compiled is None:
@@ -178,13 +174,13 @@ class Trainer:
         return "compiled"
 
     def _open_loop(self) -> Loop:
-        task, seed = self.task, self.options.seed
+        task, seed, algorithm = self.task, self.options.seed, self.algorithm.within(self.budget)
         if self.compiled:
             return CompiledLoop(
-                self.algorithm, CompiledCollector(self.compiled, task.codec), seed, self.budget
+                algorithm, CompiledCollector(self.compiled, task.codec), seed, self.budget
             )
         collector = HostCollector(task.lanes(self.lanes), task.codec.spec)
-        return HostLoop(self.algorithm, collector, seed, self.budget)
+        return HostLoop(algorithm, collector, seed, self.budget)
 
     def _train(self) -> Iterator[Report]:
         loop, until = self.loop, self.options.until
@@ -200,7 +196,7 @@ class Trainer:
             yield Progress(loop.steps, self._seconds(), self._recent("return"), dict(loop.phases))
             if until is not None and loop.steps >= max(goal, self.selector.next_check):
                 start = time.perf_counter()
-                reached = self.selector.confirms(loop.policy(), self.sampling, until, loop.steps)
+                reached = self.selector.confirms(self._last_sound, self.sampling, until, loop.steps)
                 loop.phases["evaluation"] += time.perf_counter() - start
                 if reached:
                     yield Note(f"Reached a mean return of {until:g} after {loop.steps:,} steps.")
@@ -214,6 +210,7 @@ class Trainer:
         metrics = {name: float(value) for name, value in self.loop.metrics.items()}
         if not all(map(math.isfinite, metrics.values())):
             raise Diverged
+        self._last_sound = self._sound_policy()
         row = {"steps": self.loop.steps, "seconds": self._seconds(), "episodes": tally.episodes}
         if tally.episodes:
             row |= {
@@ -238,28 +235,27 @@ class Trainer:
         """Keep evenly spaced policies from the last two thirds of the run."""
         passed = (1.5 * self.loop.steps / self.budget - 0.5) * self.algorithm.candidates
         if len(self.candidates) < min(passed, self.algorithm.candidates):
-            self.candidates[self.loop.steps] = self.loop.policy()
+            self.candidates[self.loop.steps] = self._last_sound
 
-    def _affordable_episodes(self) -> int:
-        length = self._recent("length") or self.task.codec.spec.limit
-        return affordable_episodes(
-            length * self.task.cost.wall / (self.workers + 1), self._seconds()
-        )
-
-    def _score(self, policy: Policy, count: int) -> Evaluation:
-        result = self.judge.play(policy, evaluation_seeds(count), self.sampling)
+    def _score(self, policy: Policy, allowance: float) -> Evaluation:
+        seeds = evaluation_seeds(self.options.eval_episodes or EPISODES)
+        result = self.judge.play_within(allowance, policy, seeds, self.sampling)
         # Where the observation hides something, always taking the likeliest action can get stuck.
         in_training = self._recent("return")
         suspect = in_training is not None and result.interval[1] < in_training
         if self.algorithm.deterministic is None and suspect:
-            self.sampling = self.selector.sampling_is_better(policy, count)
+            self.sampling = self.selector.sampling_is_better(policy, len(result.returns))
             if self.sampling:
-                return self.judge.play(policy, evaluation_seeds(count), True)
+                return self.judge.play_within(allowance, policy, seeds, True)
         return result
 
-    def _save(self, policy: Policy, steps: int, name: str = POLICY) -> Agent:
+    def _sound_policy(self) -> Policy:
+        policy = self.loop.policy()
         if not all(np.isfinite(array).all() for array in jax.tree.leaves(policy)):
             raise Diverged
+        return policy
+
+    def _save(self, policy: Policy, steps: int, name: str = POLICY) -> Agent:
         agent = Agent(self.algorithm, self.task.codec, policy, not self.sampling, steps)
         if self.folder:
             agent.write(self.folder.path / name)
@@ -270,12 +266,15 @@ class Trainer:
 
     def _rescue(self, failure: BaseException) -> None:
         """Keep the last good policy of a run that is ending early."""
-        if self.folder:
-            with contextlib.suppress(Exception):
-                self._save(self.loop.policy(), self.loop.steps)
-                failure.add_note(
-                    f"The policy is saved up to step {self.loop.steps:,} in {self.options.out}."
-                )
+        if self.folder is None:
+            return
+        try:
+            policy, steps = self._sound_policy(), self.loop.steps
+        except Exception:
+            policy, steps = self._last_sound, int(self.history[-1]["steps"]) if self.history else 0
+        with contextlib.suppress(OSError):
+            self._save(policy, steps)
+            failure.add_note(f"The policy is saved up to step {steps:,} in {self.options.out}.")
 
     def _seconds(self) -> float:
         return time.perf_counter() - self._started

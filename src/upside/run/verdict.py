@@ -6,55 +6,37 @@ from typing import Any
 
 import numpy as np
 
-from upside.collect.acting import RandomPolicy
-from upside.core.codec import DEFAULT_LIMIT
-from upside.core.protocols import Algorithm, Policy
+from upside.core.codec import DEFAULT_LIMIT, Codec
+from upside.core.protocols import Algorithm
 from upside.core.reports import Evaluation, Verdict
-from upside.envs.task import Task
-from upside.run.judge import Judge, evaluation_seeds, play_rule
 
-EPISODES, _FEWEST_EPISODES = 100, 5
 _FEW_EPISODES = 200
-
-
-def affordable_episodes(seconds_each: float, training_seconds: float) -> int:
-    """Return 100, or fewer where the agent and its two yardsticks would take long to score."""
-    allowance = max(30.0, training_seconds / 4)
-    return int(np.clip(allowance / max(3 * seconds_each, 1e-9), _FEWEST_EPISODES, EPISODES))
+_VAST_RANGE = 1e5
 
 
 def pass_verdict(
-    task: Task,
-    judge: Judge,
     result: Evaluation,
-    untrained: Policy,
-    sampling: bool,
-    baseline: Any,
-    algorithm: Algorithm[Any],
+    yardsticks: dict[str, Evaluation],
     history: list[dict[str, float]],
+    algorithm: Algorithm[Any],
+    codec: Codec,
 ) -> Verdict:
-    seeds = evaluation_seeds(len(result.returns))
-    yardsticks = {
-        "random": judge.play(RandomPolicy(task.codec.spec), seeds, True),
-        "untrained": judge.play(untrained, seeds, sampling),
-    }
-    random, start = yardsticks.values()
+    random, start = yardsticks["random"], yardsticks["untrained"]
     curve = np.array([row["return"] for row in history if "return" in row])
     episodes = int(sum(row["episodes"] for row in history))
-    rose = episodes >= _FEW_EPISODES and curve[-4:].mean() > curve[0] + random.std / 2
+    rose = episodes >= _FEW_EPISODES and bool(curve[-4:].mean() > curve[0] + random.std / 2)
     learned = result.beats(random) and (result.beats(start) or (rose and not start.beats(result)))
     if not learned:
         other = "the untrained policy" if result.beats(random) else "random play"
         remarks = [
             f"The agent did not learn: it is not clearly better than {other}.",
-            _likely_reason(result, random, curve, episodes, algorithm),
+            _likely_reason(result, random, curve, episodes, algorithm, codec),
         ]
     elif result.beats(start):
         remarks = ["The agent learned: it beats random play and the untrained policy."]
     else:
         remarks = ["The agent learned, though the untrained policy happened to act about as well."]
-    if baseline is not None:
-        rule = yardsticks["baseline"] = play_rule(task, baseline, seeds)
+    if rule := yardsticks.get("baseline"):
         how = (
             "beats"
             if result.beats(rule)
@@ -80,6 +62,7 @@ def _likely_reason(
     curve: np.ndarray,
     episodes: int,
     algorithm: Algorithm[Any],
+    codec: Codec,
 ) -> str:
     if np.ptp(np.concatenate([result.returns, random.returns, curve])) == 0:
         return (
@@ -88,6 +71,11 @@ def _likely_reason(
         )
     if episodes < _FEW_EPISODES:
         return f"Too few episodes ended in training ({episodes}). Train for more steps."
+    if codec.actions.widest_range > _VAST_RANGE:
+        return (
+            f"Actions are explored over their whole range, of {codec.actions.widest_range:g}. "
+            "If good ones lie in a small part of it, narrow the bounds."
+        )
     first, *middle, last = (quarter.mean() for quarter in np.split(curve.repeat(4), 4))
     noise = 2 * random.std / (episodes / 4) ** 0.5
     if max(middle) > max(first, last) + 2 * noise:
