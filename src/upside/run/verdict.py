@@ -77,8 +77,8 @@ def _likely_reason(
             "If good ones lie in a small part of it, narrow the bounds."
         )
     first, *middle, last = (quarter.mean() for quarter in np.split(curve.repeat(4), 4))
-    noise = 2 * random.std / (episodes / 4) ** 0.5
-    if max(middle) > max(first, last) + 2 * noise:
+    noise = 4 * random.std / (episodes / 4) ** 0.5
+    if max(middle) > max(first, last) + noise:
         return "Its training return rose and then fell. Try a lower learning_rate."
     if last > first + noise:
         return "Its training return was still rising. Train for more steps."
