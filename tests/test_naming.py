@@ -41,11 +41,14 @@ def opened(env, **options):
     "name",
     ["my envs/line.py:Line", "my envs/line.py:make", "my envs/line.py:Line-v0", "tasks:Constant"],
 )
-def test_a_name_works_in_workers_and_later_from_another_folder(name, monkeypatch):
+def test_a_name_works_in_workers_and_later_from_another_folder(name, monkeypatch, capsys):
     Path("my envs").mkdir()
     Path("my envs/line.py").write_text(FILE)
     Path("my envs/naming_neighbour.py").write_text("LENGTH = 2")
-    agent = train(name, "a2c", steps=200, env_kwargs={"length": 3}, workers=1, out="run")
+    agent = train(
+        name, "a2c", steps=200, env_kwargs={"length": 3}, workers=1, out="run", progress=True
+    )
+    assert "One process" not in capsys.readouterr().err
     assert agent.verdict.agent.mean == 3
     monkeypatch.chdir("my envs")
     assert upside.evaluate("../run", episodes=2).mean == 3

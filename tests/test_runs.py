@@ -178,7 +178,10 @@ def test_the_best_candidate_wins_the_race():
     judge = types.SimpleNamespace(
         play=lambda mean, seeds, sampling: upside.Evaluation(mean + np.sin(seeds), seeds)
     )
-    assert Selector(judge, 0).best({10: 1.0, 20: 3.0, 30: 2.0, 40: 3.0, 50: 0.0}, False, 100) == 40
+    selector = Selector(judge, 0)
+    selector.candidates = {10: 1.0, 20: 3.0, 30: 2.0, 40: 3.0, 50: 0.0}
+    assert selector.best(False, episode_length=100, step_seconds=1e-5) == 40
+    assert selector.best(False, episode_length=100, step_seconds=1.0) == 50
 
 
 def test_slow_episodes_are_scored_fewer_times():

@@ -66,13 +66,8 @@ class A2C(ActorSettings[State]):
         self, networks: ActorCritic, steps: Trajectory, appraisal: Appraisal
     ) -> tuple[Array, Metrics]:
         """Return −A log π(a | s) plus the value and entropy terms."""
-        features = networks.actor.perceive_sequences(steps.carry, steps.percept)
-        distribution = networks.actor.distribution(features, steps.percept.mask)
-        terms = {
-            "policy_loss": -appraisal.advantage * distribution.log_prob(steps.action),
-            "value_loss": networks.critic.error(features, appraisal.target),
-            "entropy": distribution.entropy(),
-        }
+        log_prob, terms = networks.terms(steps, appraisal.target)
+        terms["policy_loss"] = -appraisal.advantage * log_prob
         means = {name: masked_mean(term, steps.valid) for name, term in terms.items()}
         others = self.vf_coef * means["value_loss"] - self.ent_coef * means["entropy"]
         return means["policy_loss"] + others, means

@@ -27,7 +27,7 @@ from upside.memory.off_policy import OffPolicy, ValueScale
 from upside.memory.priorities import Priorities
 from upside.memory.replay import Batch, Replay
 from upside.networks.encoder import Encoder
-from upside.networks.layers import MLP, Initialiser, replace
+from upside.networks.layers import MLP, Initialiser, Memoryless, replace
 
 _PRIORITY_EXPONENT, _FIRST_CORRECTION = 0.6, 0.4
 
@@ -57,14 +57,11 @@ class QNetwork(eqx.Module):
         return option_table(values, percept.mask, self.spec)
 
 
-class EpsilonGreedy(eqx.Module):
+class EpsilonGreedy(Memoryless):
     """The best legal action, or with probability ε any legal one."""
 
     network: QNetwork
     epsilon: Array
-
-    def initial_carry(self, noise: Array) -> Array:
-        return jnp.zeros(0)
 
     def __call__(self, carry: Array, percept: Percept, noise: Array) -> tuple[Array, Array]:
         anything = random_action(self.network.spec, percept.mask, noise)

@@ -9,9 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-import equinox as eqx
 import jax
-import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
@@ -24,17 +22,14 @@ from upside.maths.descent import Descent, scheduled
 from upside.maths.distributions import best_action
 from upside.maths.evolution import Strategy
 from upside.networks.encoder import Encoder
-from upside.networks.layers import MLP, Initialiser, replace
+from upside.networks.layers import MLP, Initialiser, Memoryless, replace
 
 
-class DirectPolicy(eqx.Module):
+class DirectPolicy(Memoryless):
     """A network whose outputs are the action: the best legal option, and the dials themselves."""
 
     encoder: Encoder
     head: MLP
-
-    def initial_carry(self, noise: Array) -> Array:
-        return jnp.zeros(0)
 
     def __call__(self, carry: Array, percept: Percept, noise: Array) -> tuple[Array, Array]:
         return carry, best_action(self.head(self.encoder(percept)), percept.mask, self.encoder.spec)

@@ -67,17 +67,12 @@ class PPO(ActorSettings[State]):
         self, networks: ActorCritic, steps: Trajectory, before: Appraisal
     ) -> tuple[Array, Metrics]:
         """Return −min(ρA, clip(ρ)A) plus the value and entropy terms, where ρ = π / π_before."""
-        features = networks.actor.perceive_sequences(steps.carry, steps.percept)
-        distribution = networks.actor.distribution(features, steps.percept.mask)
-        log_ratio = (distribution.log_prob(steps.action) - before.log_prob).clip(max=20)
+        log_prob, terms = networks.terms(steps, before.target)
+        log_ratio = (log_prob - before.log_prob).clip(max=20)
         ratio = jnp.exp(log_ratio)
         clipped = ratio.clip(1 - self.clip_range, 1 + self.clip_range)
-        terms = {
-            "policy_loss": -jnp.minimum(ratio * before.advantage, clipped * before.advantage),
-            "value_loss": networks.critic.error(features, before.target),
-            "entropy": distribution.entropy(),
-            "approx_kl": ratio - 1 - log_ratio,
-        }
+        terms["policy_loss"] = -jnp.minimum(ratio * before.advantage, clipped * before.advantage)
+        terms["approx_kl"] = ratio - 1 - log_ratio
         means = {name: masked_mean(term, steps.valid) for name, term in terms.items()}
         others = self.vf_coef * means["value_loss"] - self.ent_coef * means["entropy"]
         return means["policy_loss"] + others, means

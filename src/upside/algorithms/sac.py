@@ -23,21 +23,18 @@ from upside.maths.moments import masked_mean
 from upside.memory.off_policy import OffPolicy, ValueScale
 from upside.memory.replay import Batch, Replay
 from upside.networks.encoder import Encoder
-from upside.networks.layers import MLP, Initialiser, replace
+from upside.networks.layers import MLP, Initialiser, Memoryless, replace
 
 _DESCENT = Descent("adam")
 
 
-class SquashedPolicy(eqx.Module):
+class SquashedPolicy(Memoryless):
     """A normal distribution, bent by tanh wherever the space has bounds."""
 
     encoder: Encoder
     head: MLP
     warming_up: Array
     spec: Spec = eqx.field(static=True)
-
-    def initial_carry(self, noise: Array) -> Array:
-        return jnp.zeros(0)
 
     def __call__(self, carry: Array, percept: Percept, noise: Array) -> tuple[Array, Array]:
         outputs = self.head(self.encoder(percept))

@@ -18,6 +18,7 @@ from upside.core.spec import Spec
 from upside.envs.board import Board, fields_of, percept_of
 from upside.maths.distributions import random_action
 from upside.maths.noise import uniform_noise
+from upside.networks.layers import Memoryless
 
 NO_NOISE = -1  # in place of a seed, asks for the likeliest action
 
@@ -106,13 +107,10 @@ def _on_device(flag: bool) -> Array:
     return jax.device_put(np.bool_(flag))
 
 
-class RandomPolicy(eqx.Module):
+class RandomPolicy(Memoryless):
     """Uniform among the legal options and within the bounds."""
 
     spec: Spec = eqx.field(static=True)
-
-    def initial_carry(self, noise: Array) -> Array:
-        return jnp.zeros(0)
 
     def __call__(self, carry: Array, percept: Percept, noise: Array) -> tuple[Array, Array]:
         return carry, random_action(self.spec, percept.mask, noise)

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
+from gymnasium.envs.registration import EnvSpec
 
 from upside.core.codec import Codec
 from upside.core.errors import EnvironmentFault
@@ -75,7 +76,7 @@ class Crew:
     """Workers that are used only if they can build the same environment as this process does."""
 
     def __init__(
-        self, count: int, make: Callable[[], Any], codec: Codec, registered: dict[str, Any]
+        self, count: int, make: Callable[[], Any], codec: Codec, registration: EnvSpec | None
     ) -> None:
         self._make, self._codec = make, codec
         self._workers: list[Worker] = []
@@ -84,7 +85,7 @@ class Crew:
         self.boards = 0
         if count:
             try:
-                self._job = cloudpickle.dumps((make, codec, registered))
+                self._job = cloudpickle.dumps((make, codec, registration))
             except Exception as error:
                 self.refusal = f"it cannot be sent to another process ({error})"
             else:

@@ -11,57 +11,26 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import gymnasium as gym
-import numpy as np
 import psutil
+from gymnasium.envs.registration import EnvSpec
 
-from upside.core.codec import DEFAULT_LIMIT, Codec
+from upside.core.codec import Codec
 from upside.core.errors import EnvironmentFault, UsageError
 from upside.core.options import EnvOptions
 from upside.core.protocols import Env, Perception
-from upside.core.spaces import to_json, without
+from upside.core.spaces import to_json
+from upside.envs.copies import Borrowed, copies_faithfully
 from upside.envs.crew import Crew
+from upside.envs.description import describe, is_compiled
 from upside.envs.lane import env_name
 from upside.envs.pool import Lanes, Pool
-from upside.envs.probe import Cost, calibrate, fingerprint
+from upside.envs.probe import Cost, calibrate
 from upside.envs.source import Source
 from upside.envs.vector import VectorLanes, is_vector, lane_count
 
 _ROUND_TRIP = 60e-6  # seconds that a worker adds to each vector step
 _WORTH_STARTING = 1.0  # seconds of stepping
 _MOST_WAITING_PROCESSES = 16
-
-
-class Borrowed(gym.Wrapper):
-    """The user's own instance, which stays open when we are done with it."""
-
-    def close(self) -> None:
-        pass
-
-
-def _is_compiled(env: Any) -> bool:
-    """Whether this follows the `Env` protocol: its `reset` takes a key."""
-    code = getattr(getattr(env, "reset", None), "__code__", None)
-    positional = code is not None and code.co_argcount == 2 and not env.reset.__defaults__
-    return positional and not isinstance(env, gym.Env)
-
-
-def _declared_limit(env: Any) -> int | None:
-    if isinstance(getattr(env, "unwrapped", env), gym.vector.SyncVectorEnv):
-        return _declared_limit(env.unwrapped.envs[0])
-    if isinstance(getattr(env, "unwrapped", env), gym.vector.AsyncVectorEnv):
-        return getattr(env.unwrapped.get_attr("spec")[0], "max_episode_steps", None)
-    inner = env
-    while isinstance(inner, gym.Wrapper):
-        if isinstance(inner, gym.wrappers.TimeLimit):
-            return int(inner._max_episode_steps)
-        inner = inner.env
-    if not isinstance(env, gym.Env) and getattr(env, "max_episode_steps", None):
-        return int(env.max_episode_steps)
-    spec = getattr(env, "spec", None)
-    arguments = getattr(spec, "kwargs", {})
-    if frames := arguments.get("max_num_frames_per_episode"):  # Atari's limit is in frames
-        return frames // int(np.min(arguments.get("frameskip", 4)))
-    return getattr(spec, "max_episode_steps", None)
 
 
 def cores() -> int:
@@ -85,30 +54,14 @@ class Task(contextlib.AbstractContextManager):
         self.cost = Cost(0.0, 0.0, 0.0)
         self.notes: list[str] = []
         self._vector: Any = None
+        self._registration: EnvSpec | None = None
         self._crew: Crew | None = None
         self._closing = contextlib.ExitStack()
         with self._closing:
             env = source.make() if source.make else source.instance
-            self.codec = self._describe(env, perception, delay_rewards)
+            self.codec = describe(env, perception, options.max_episode_steps, delay_rewards)
             self.make = self._maker(env)
             self._closing = self._closing.pop_all()
-
-    def _describe(self, env: Any, perception: Perception, delay_rewards: bool) -> Codec:
-        if not (isinstance(env, gym.Env) or is_vector(env) or _is_compiled(env)):
-            raise UsageError(
-                f"{self.source.name} gave a {type(env).__module__}.{type(env).__name__}, "
-                "which is not a Gymnasium environment. Subclass gymnasium.Env."
-            )
-        found: list[Any] = []
-        for name in ("observation_space", "action_space"):
-            found.append(getattr(env, f"single_{name}", getattr(env, name, None)))
-            if found[-1] is None:
-                raise UsageError(f"{env_name(env)} has no {name}")
-        limit = self._options.max_episode_steps or _declared_limit(env) or DEFAULT_LIMIT
-        seen = Perception(**{name: getattr(perception, name) for name in Perception().values()})
-        codec = Codec(without(found[0], seen.drop_keys), found[1], seen, limit, delay_rewards)
-        _ = codec.spec  # refuses unsupported spaces
-        return codec
 
     def _maker(self, env: Any) -> Callable[[], Any]:
         """Return a function that makes an environment for one lane."""
@@ -119,16 +72,14 @@ class Task(contextlib.AbstractContextManager):
             if self.source.make:
                 self._closing.callback(env.close)
             return lambda: env
-        if _is_compiled(env):
+        if is_compiled(env):
             from upside.envs.compiled.adapter import AsGymnasium  # loads JAX
 
             self.compiled = env
             return functools.partial(AsGymnasium, env)
-        self._registered = (
-            {env.spec.id: gym.registry[env.spec.id]}
-            if env.spec and env.spec.id in gym.registry
-            else {}
-        )
+        # A worker learns the ids of a file or module by importing it, and others only from us.
+        if env.spec and env.spec.id in gym.registry and ":" not in (self.source.reference or ""):
+            self._registration = gym.registry[env.spec.id]
         if self.source.id:
             if type(env.unwrapped).__module__ == "upside.envs.compiled.adapter":
                 self.compiled = env.unwrapped.compiled
@@ -147,27 +98,13 @@ class Task(contextlib.AbstractContextManager):
 
     def _copier(self, env: gym.Env[Any, Any]) -> Callable[[], Any]:
         """Copy an instance for each lane if copies are faithful, and otherwise use it alone."""
-        try:
-            twin = copy.deepcopy(env)
-        except Exception:
-            faithful = False
-        else:
-            faithful = self._is_faithful(twin, env)
-        if faithful:
+        if copies_faithfully(env, self.codec):
             return functools.partial(copy.deepcopy, env)
         return self._alone(
             env,
             f"This instance of {env_name(env)} cannot be copied faithfully, so it runs alone. "
             "Give a function that makes one, and many copies will run side by side.",
         )
-
-    def _is_faithful(self, twin: gym.Env[Any, Any], env: gym.Env[Any, Any]) -> bool:
-        """A copy can still read the original through a closure, or be rebuilt without changes."""
-        original = functools.partial(Borrowed, env)
-        theirs, ours = fingerprint(lambda: twin, self.codec), fingerprint(original, self.codec)
-        if isinstance(env.unwrapped, gym.utils.EzPickle):
-            return theirs == ours and _plain_attributes(twin) == _plain_attributes(env)
-        return theirs == ours or fingerprint(original, self.codec) != ours
 
     def _alone(self, env: gym.Env[Any, Any], why: str) -> Callable[[], Any]:
         self.fixed_lanes = 1
@@ -211,7 +148,7 @@ class Task(contextlib.AbstractContextManager):
             count = (_MOST_WAITING_PROCESSES if mostly_waits else cores()) - 1
             count = min(count, int(wall * lanes / (2 * _ROUND_TRIP)))
             count *= wall * steps > _WORTH_STARTING
-        self._crew = Crew(min(count, lanes - 1), self.make, self.codec, self._registered)
+        self._crew = Crew(min(count, lanes - 1), self.make, self.codec, self._registration)
         self._closing.callback(self._crew.close)
         return len(self._crew)
 
@@ -234,8 +171,3 @@ class Task(contextlib.AbstractContextManager):
 
     def __exit__(self, *failure: Any) -> None:
         self._closing.close()
-
-
-def _plain_attributes(env: gym.Env[Any, Any]) -> dict[str, Any]:
-    plain = bool | int | float | str
-    return {name: value for name, value in vars(env.unwrapped).items() if isinstance(value, plain)}

@@ -14,6 +14,7 @@ import time
 import traceback
 
 import gymnasium as gym
+from gymnasium.envs.registration import load_env_creator
 
 from upside.core.errors import EnvironmentFault
 from upside.envs.board import Board
@@ -33,8 +34,11 @@ def serve(channel: Channel) -> None:
     """Answer each message with a result or an `EnvironmentFault`, until the channel closes."""
     groups: list[LaneGroup] = []
     try:
-        make, codec, registered = pickle.loads(channel.receive())
-        gym.registry.update(registered)
+        make, codec, registration = pickle.loads(channel.receive())
+        if registration:
+            if isinstance(registration.entry_point, str):  # its package may register it
+                load_env_creator(registration.entry_point)
+            gym.registry.setdefault(registration.id, registration)
         channel.send(fingerprint(make, codec))
         while True:
             match channel.receive():

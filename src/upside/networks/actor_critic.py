@@ -151,6 +151,13 @@ class ActorCritic(NamedTuple):
         actor = Actor(settings, spec, draw)
         return cls(actor, Critic(settings, actor.size, draw))
 
+    def terms(self, steps: Trajectory, targets: Array) -> tuple[Array, dict[str, Array]]:
+        """Return log π of the actions in [B, L] runs of steps, the value loss and the entropy."""
+        features = self.actor.perceive_sequences(steps.carry, steps.percept)
+        distribution = self.actor.distribution(features, steps.percept.mask)
+        errors, entropy = self.critic.error(features, targets), distribution.entropy()
+        return distribution.log_prob(steps.action), {"value_loss": errors, "entropy": entropy}
+
     def appraise(self, window: Trajectory, gamma: float, gae_lambda: float) -> Appraisal:
         """Score a window in one batch, with the weights and statistics that acted in it."""
 

@@ -53,6 +53,13 @@ class Initialiser:
         return jax.random.key(self._seed + next(self._draws))
 
 
+class Memoryless(eqx.Module):
+    """A policy that carries nothing from one step to the next."""
+
+    def initial_carry(self, noise: Array) -> Array:
+        return jnp.zeros(0)
+
+
 class Dense(eqx.Module):
     weight: Float[Array, "inputs outputs"]
     bias: Float[Array, "outputs"]

@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
@@ -17,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 from upside.core.experience import Percept
 from upside.maths.distributions import best_action
 from upside.networks.encoder import Encoder
-from upside.networks.layers import replace
+from upside.networks.layers import Memoryless, replace
 
 ACTIVATIONS = ("linear", "step", "sin", "cos", "gauss", "tanh", "sigmoid", "negate", "abs", "relu")
 # The chances of: another activation, a split connection, a new one, and one enabled again.
@@ -117,7 +116,7 @@ class Genome(NamedTuple):
         )
 
 
-class GraphPolicy(eqx.Module):
+class GraphPolicy(Memoryless):
     """A genome with weights: one that all connections share, until they are tuned."""
 
     encoder: Encoder
@@ -135,9 +134,6 @@ class GraphPolicy(eqx.Module):
         """Return the same graph with this weight on every connection."""
         weight = jnp.float32(weight)
         return replace(self, weights=(self.weights != 0) * weight, shared_weight=weight)
-
-    def initial_carry(self, noise: Array) -> Array:
-        return jnp.zeros(0)
 
     def __call__(self, carry: Array, percept: Percept, noise: Array) -> tuple[Array, Array]:
         inputs, hidden = jnp.append(self.encoder(percept), 1), len(self.activations)

@@ -12,9 +12,10 @@ from upside.core.codec import DEFAULT_LIMIT
 from upside.core.options import EnvOptions
 from upside.core.protocols import Perception
 from upside.core.reports import Episode, Evaluation
+from upside.envs.copies import Borrowed
 from upside.envs.probe import fingerprint, random_play
 from upside.envs.source import resolve
-from upside.envs.task import Borrowed, Task
+from upside.envs.task import Task
 
 _EPISODES, _STEPS, _SECONDS = 100, 2_000, 5.0
 

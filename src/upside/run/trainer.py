@@ -26,6 +26,7 @@ from upside.run.agent import Agent, settings_to_json
 from upside.run.backend import prepare_jax
 from upside.run.evaluation import describe_environment
 from upside.run.footprint import check_memory
+from upside.run.history import History
 from upside.run.judge import EPISODES, Judge, evaluation_seeds, play_rule
 from upside.run.loop import CompiledLoop, HostLoop, Loop
 from upside.run.presets import Choice, choose
@@ -37,7 +38,6 @@ from upside.store.files import write_json
 from upside.store.folder import DRAWING, LAST_POLICY, POLICY, RESULT, RunFolder, summary_writer
 
 _ROWS, _LONGEST_ROW = 100, 200_000  # rows of metrics in a run, and steps in a row
-_RECENT_EPISODES = 32
 _JUDGING_LANES = 32
 _SCORING_SECONDS = 15.0
 
@@ -81,8 +81,7 @@ class Trainer:
         self.compiled = self._compiled_env()
         self.workers = 0 if self.compiled else task.hire(self.lanes, self.budget)
         check_memory(self.algorithm, spec)
-        self.history: list[dict[str, float]] = []
-        self.candidates: dict[int, Policy] = {}  # by step
+        self.history = History()
         self.sampling = self.algorithm.deterministic is False
         self._started = time.perf_counter()
 
@@ -139,10 +138,10 @@ class Trainer:
         task, options, loop, judge = self.task, self.options, self.loop, self.judge
         yield Note("Scoring on fresh episodes…")
         allowance = max(_SCORING_SECONDS, self._seconds() / 8)  # for each policy that is scored
-        seconds_each = (self._recent("length") or task.codec.spec.limit) * task.cost.wall
-        affordable = int(min(EPISODES, allowance / max(seconds_each, 1e-9)))
-        contenders = self.candidates | {loop.steps: self._last_sound}
-        best = self.selector.best(contenders, self.sampling, affordable)
+        contenders = self.selector.candidates
+        contenders[loop.steps] = self._last_sound
+        length = self.history.recent("length") or task.codec.spec.limit
+        best = self.selector.best(self.sampling, length, task.cost.wall)
         if best != loop.steps:
             yield Note(f"The policy of step {best:,} scored above the last one, and is kept.")
             self._save(self._last_sound, loop.steps, LAST_POLICY)
@@ -159,7 +158,9 @@ class Trainer:
                 yardsticks["baseline"] = play_rule(task, options.baseline, seeds)
             except UpsideError as error:  # no reason to lose the agent
                 yield Note(f"The baseline has no score: {error}")
-        agent.verdict = pass_verdict(result, yardsticks, self.history, self.algorithm, task.codec)
+        agent.verdict = pass_verdict(
+            result, yardsticks, self.history.rows, self.algorithm, task.codec
+        )
         if self.folder:
             timing = {"steps": loop.steps, "seconds": self._seconds()}
             write_json(self.folder.path / RESULT, timing | agent.verdict.to_json())
@@ -192,56 +193,33 @@ class Trainer:
             loop.advance(goal)
             if loop.steps >= goal:
                 self._log()
-                self._nominate()
-            yield Progress(loop.steps, self._seconds(), self._recent("return"), dict(loop.phases))
+            yield Progress(
+                loop.steps, self._seconds(), self.history.recent("return"), dict(loop.phases)
+            )
             if until is not None and loop.steps >= max(goal, self.selector.next_check):
                 start = time.perf_counter()
                 reached = self.selector.confirms(self._last_sound, self.sampling, until, loop.steps)
                 loop.phases["evaluation"] += time.perf_counter() - start
                 if reached:
                     yield Note(f"Reached a mean return of {until:g} after {loop.steps:,} steps.")
-                    self.candidates.clear()
+                    self.selector.candidates.clear()
                     return
         if until is not None:
             yield Note(f"The budget ran out before a mean return of {until:g} was confirmed.")
 
     def _log(self) -> None:
-        tally = self.loop.take_tally()
-        metrics = {name: float(value) for name, value in self.loop.metrics.items()}
-        if not all(map(math.isfinite, metrics.values())):
-            raise Diverged
-        self._last_sound = self._sound_policy()
-        row = {"steps": self.loop.steps, "seconds": self._seconds(), "episodes": tally.episodes}
-        if tally.episodes:
-            row |= {
-                "return": tally.returns / tally.episodes,
-                "length": tally.lengths / tally.episodes,
-            }
-        row |= metrics | {f"info/{name}": value for name, value in tally.figure_means().items()}
-        self.history.append(row)
+        loop, policy = self.loop, self._sound_policy()
+        row = self.history.add(loop.steps, self._seconds(), loop.take_tally(), loop.metrics)
+        self._last_sound = policy
+        self.selector.nominate(policy, loop.steps, self.budget, self.algorithm.candidates)
         if self.folder:
             self.folder.log(row, self.options.tensorboard)
-
-    def _recent(self, name: str) -> float | None:
-        """Return the mean of a figure over the latest training episodes."""
-        total = episodes = 0.0
-        for row in reversed(self.history):
-            total, episodes = total + row.get(name, 0) * row["episodes"], episodes + row["episodes"]
-            if episodes >= _RECENT_EPISODES:
-                break
-        return total / episodes if episodes else None
-
-    def _nominate(self) -> None:
-        """Keep evenly spaced policies from the last two thirds of the run."""
-        passed = (1.5 * self.loop.steps / self.budget - 0.5) * self.algorithm.candidates
-        if len(self.candidates) < min(passed, self.algorithm.candidates):
-            self.candidates[self.loop.steps] = self._last_sound
 
     def _score(self, policy: Policy, allowance: float) -> Evaluation:
         seeds = evaluation_seeds(self.options.eval_episodes or EPISODES)
         result = self.judge.play_within(allowance, policy, seeds, self.sampling)
         # Where the observation hides something, always taking the likeliest action can get stuck.
-        in_training = self._recent("return")
+        in_training = self.history.recent("return")
         suspect = in_training is not None and result.interval[1] < in_training
         if self.algorithm.deterministic is None and suspect:
             self.sampling = self.selector.sampling_is_better(policy, len(result.returns))
@@ -271,7 +249,8 @@ class Trainer:
         try:
             policy, steps = self._sound_policy(), self.loop.steps
         except Exception:
-            policy, steps = self._last_sound, int(self.history[-1]["steps"]) if self.history else 0
+            rows = self.history.rows
+            policy, steps = self._last_sound, int(rows[-1]["steps"]) if rows else 0
         with contextlib.suppress(OSError):
             self._save(policy, steps)
             failure.add_note(f"The policy is saved up to step {steps:,} in {self.options.out}.")
