@@ -11,6 +11,7 @@ import argparse
 import json
 import os
 import queue
+import re
 import statistics
 import subprocess
 import sys
@@ -30,7 +31,7 @@ TARGETS = {
     "CartPole-v1 --algo dqn --steps 49000": 475,
     "CartPole-v1 --algo wann": 475,
     "MountainCar-v0 --algo dqn --steps 119000": -110,
-    "Pendulum-v1 --algo ppo --steps 299000": -175,
+    "Pendulum-v1 --algo ppo": -175,
     "Pendulum-v1 --algo sac --steps 19900": -170,
     "Taxi-v4 --algo ppo --steps 499000": 7,
     "examples/inventory_env.py:Inventory-v0 --algo ppo --steps 499000": -480_000,
@@ -52,9 +53,10 @@ def with_one_shared_weight(run):
     return upside.evaluate(agent).mean
 
 
-def train(command, seed, cores):
+def train(command, seed, cores, keep):
     core = cores.get()
-    with tempfile.TemporaryDirectory() as out:
+    with tempfile.TemporaryDirectory() as scratch:
+        out = os.path.join(keep or scratch, re.sub(r"\W+", "-", f"{command} {seed}"))
         flags = ["--seed", str(seed), "--out", out, "--eval-episodes", "100", "--json"]
         start = time.perf_counter()
         pinned = ["taskset", "-c", str(core), sys.executable, "-m", "upside", "train"]
@@ -82,6 +84,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--keep", type=os.path.abspath, help="A folder to keep the runs in.")
     arguments = parser.parse_args()
     cores = queue.Queue()
     for core in os.sched_getaffinity(0):
@@ -89,7 +92,10 @@ def main():
     chosen = [command for command in TARGETS if all(word in command for word in arguments.words)]
     print("| `upside train` | Target | Median | Each seed | Steps | Seconds |\n" + "|---" * 6 + "|")
     with ThreadPoolExecutor(cores.qsize()) as pool:
-        runs = {c: [pool.submit(train, c, seed, cores) for seed in arguments.seeds] for c in chosen}
+        runs = {
+            c: [pool.submit(train, c, seed, cores, arguments.keep) for seed in arguments.seeds]
+            for c in chosen
+        }
         for command, futures in runs.items():
             results = [future.result() for future in futures]
             means = [result["mean"] for result in results]

@@ -18,7 +18,14 @@ SMALL = {
     "dqn": {"net_arch": (32,), "batch_size": 32, "learning_starts": 100, "buffer_size": 2000},
     "sac": {"net_arch": (32,), "batch_size": 32, "learning_starts": 100, "buffer_size": 2000},
     "udrl": {"n_updates": 10, "batch_size": 64},
-    "wann": {"population": 8, "max_nodes": 2, "n_eval_episodes": 4, "tune_fraction": 0.3},
+    "wann": {
+        "population": 8,
+        "islands": 2,
+        "widen": True,
+        "max_nodes": 2,
+        "n_eval_episodes": 4,
+        "tune_fraction": 0.3,
+    },
 }
 TASKS = {name: Signal(continuous=name in ("sac", "es", "a2c")) for name in algorithms.CLASS_NAMES}
 STEPS = 8_000

@@ -59,9 +59,11 @@ class WANN(Algorithm[State]):
     simplicity: float = setting(
         0.8, "Chance of ranking by fewest connections, in place of best weight.", least=0, most=1
     )
+    islands: int = setting(1, "Groups that breed apart for the first half of the run.", least=1)
     tune_fraction: float = setting(
         0.0, "Share of the budget for tuning each weight.", least=0, most=0.9
     )
+    widen: bool = setting(False, "Also tune links from every input, and to every output, from 0.")
     delta_std: float = setting(0.05, "How far the weights are tried as tuning starts.", above=0)
     learning_rate: float = setting(0.03, "Adam's first step size while tuning.", above=0)
 
@@ -71,6 +73,10 @@ class WANN(Algorithm[State]):
             raise UsageError(
                 "shared_weights needs at least one weight and no zero, and their number times "
                 "population must be even"
+            )
+        if self.population % self.islands or self.population < 2 * self.islands:
+            raise UsageError(
+                "population must be a multiple of islands, and at least twice as large"
             )
 
     @property
@@ -115,7 +121,7 @@ class WANN(Algorithm[State]):
         return GraphPolicy.of(state.champion.encoder, genome, weight)
 
     def tuned(self, champion: GraphPolicy, weights: Array) -> GraphPolicy:
-        links = champion.weights != 0
+        links = champion.links | (self.widen & champion.outer_links())
         return replace(champion, weights=jnp.where(links, weights.reshape(links.shape), 0))
 
     def behaviour(self, state: State, clock: Clock) -> GraphPolicy:
@@ -133,12 +139,11 @@ class WANN(Algorithm[State]):
         strategy = state.strategy._replace(centre=champion.weights.ravel())
         return state._replace(champion=champion, strategy=strategy)
 
-    def search(self, state: State, scores: Array, key: Array) -> State:
+    def breed(self, genomes: Genome, by_weight: Array, key: Array) -> Genome:
         """Rank the graphs, keep the best, and fill up with mutated winners of tournaments."""
-        by_weight, count = scores.reshape(self.population, -1), self.population
-        mean, best = by_weight.mean(1), by_weight.max(1)
+        mean, best, count = by_weight.mean(1), by_weight.max(1), len(by_weight)
         draws = jax.random.uniform(key, (count, 5 + self.tournament_size))
-        connections = state.genomes.enabled.sum((1, 2))
+        connections = genomes.enabled.sum((1, 2))
         simplicity = jnp.where(connections > 0, -connections, -jnp.inf)
         second = jnp.where(draws[0, 4] < self.simplicity, simplicity, best)
         ranking = jnp.lexsort((-mean, pareto_fronts(mean, second)))
@@ -146,13 +151,32 @@ class WANN(Algorithm[State]):
         breeders = max(1, round(count * (1 - self.cull_fraction)))
         parents = ranking[(draws[:, 5:].min(1) * breeders).astype(int)]
         elite = ranking[: max(1, round(count * self.elite_fraction))]
-        children = jax.vmap(Genome.mutated)(take(state.genomes, parents), draws[:, :4])
-        survivors = take(state.genomes, elite[jnp.argsort(-mean[elite])])
-        genomes = jax.tree.map(lambda new, old: new.at[: len(old)].set(old), children, survivors)
-        winner = ranking[0] * len(self.shared_weights) + by_weight[ranking[0]].argmax()
-        return self.crown(state, self.candidate(state, winner, self.shared_weights))._replace(
-            genomes=genomes
+        children = jax.vmap(Genome.mutated)(take(genomes, parents), draws[:, :4])
+        survivors = take(genomes, elite[jnp.argsort(-mean[elite])])
+        return jax.tree.map(lambda new, old: new.at[: len(old)].set(old), children, survivors)
+
+    def search(self, state: State, scores: Array, clock: Clock, key: Array) -> State:
+        by_weight = scores.reshape(self.population, -1)
+
+        def together() -> Genome:
+            return self.breed(state.genomes, by_weight, key)
+
+        def apart() -> Genome:
+            groups = take(
+                (state.genomes, by_weight), jnp.arange(self.population).reshape(self.islands, -1)
+            )
+            bred = jax.vmap(self.breed)(*groups, jax.random.split(key, self.islands))
+            return jax.tree.map(jnp.concatenate, bred)
+
+        genomes = (
+            together()
+            if self.islands == 1
+            else jax.lax.cond(clock.remaining > 0.5, apart, together)
         )
+        graph = by_weight.mean(1).argmax()
+        winner = graph * len(self.shared_weights) + by_weight[graph].argmax()
+        state = self.crown(state, self.candidate(state, winner, self.shared_weights))
+        return state._replace(genomes=genomes, trials=jnp.zeros(self.members))
 
     def choose(self, state: State, scores: Array) -> State:
         """Try the leading graphs on a fine grid of weights, over many generations' episodes."""
@@ -172,13 +196,13 @@ class WANN(Algorithm[State]):
     ) -> tuple[State, Metrics]:
         scores, stage = results.returns.mean(axis=1), self.stage(clock)
         stages = (
-            lambda: self.search(state, scores, key)._replace(trials=jnp.zeros(self.members)),
+            lambda: self.search(state, scores, clock, key),
             lambda: self.choose(state, scores),
             lambda: self.tune(state, scores, clock, key),
         )
         state = jax.lax.switch(stage, stages)
         champion = state.champion
-        connections = (champion.weights != 0).sum()
+        connections = champion.links.sum()
         return state, {
             "stage": stage,
             "connections": connections,

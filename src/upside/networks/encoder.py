@@ -22,7 +22,7 @@ _EMBEDDING = 32
 
 
 class Normaliser(eqx.Module):
-    """Running statistics of each number, and of each channel of each image."""
+    """Running statistics of each number, and of all the pixels of each image."""
 
     numbers: Moments
     images: tuple[Moments, ...]
@@ -31,8 +31,8 @@ class Normaliser(eqx.Module):
 
     @classmethod
     def empty(cls, spec: Spec) -> Normaliser:
-        channels = tuple(Moments.empty(shape[-1]) for shape in spec.images)
-        return cls(Moments.empty(spec.numbers), channels, jnp.ones(spec.numbers), spec)
+        pixels = tuple(Moments.empty() for _ in spec.images)
+        return cls(Moments.empty(spec.numbers), pixels, jnp.ones(spec.numbers), spec)
 
     def frames(self, vector: Array) -> Float[Array, "*batch frames values"]:
         spec = self.spec
@@ -44,7 +44,7 @@ class Normaliser(eqx.Module):
         for moments, image in zip(self.images, percept.images, strict=True):
             every = -(-len(image) // 4)  # four steps of every lane are pixels enough
             pixels = image[::every] / 255
-            used = jnp.broadcast_to(valid[::every, :, None, None], pixels.shape[:-1])
+            used = jnp.broadcast_to(valid[::every, :, None, None, None], pixels.shape)
             images.append(moments.merge(Moments.of(pixels, used)))
         flags = self.flags * ((newest == newest**2) | ~valid[..., None]).all((0, 1))
         numbers = self.numbers.merge(Moments.of(newest, valid))

@@ -51,6 +51,13 @@ def _one_of(allowed: Bool[Array, "*shape"], draw: Array) -> tuple[Array, ...]:
     return jnp.unravel_index(place, allowed.shape)
 
 
+def _possible_links(shape: tuple[int, ...], hidden: int, used: Array) -> tuple[Array, Array, Array]:
+    """Number sources and targets so that hidden nodes count from 0, and flag the forward links."""
+    source, target = jnp.arange(hidden - shape[0], hidden)[:, None], jnp.arange(shape[1])
+    exists = (source < used) & ((target < used) | (target >= hidden))
+    return source, target, exists & (source < target)
+
+
 class Genome(NamedTuple):
     enabled: Bool[Array, "sources targets"]
     disabled: Bool[Array, "sources targets"]
@@ -67,13 +74,12 @@ class Genome(NamedTuple):
 
     def mutated(self, draws: Float[Array, "4"]) -> Genome:
         """Make one change, chosen among those that are possible."""
-        hidden, (sources, targets) = len(self.activations), self.enabled.shape
-        source, target = jnp.arange(hidden - sources, hidden)[:, None], jnp.arange(targets)
-        exists = (source < self.used) & ((target < self.used) | (target >= hidden))
-        missing = exists & (source < target) & ~self.enabled & ~self.disabled
+        hidden = len(self.activations)
+        *_, possible = _possible_links(self.enabled.shape, hidden, self.used)
+        missing = possible & ~self.enabled & ~self.disabled
         can_split = self.enabled.any() & (self.used < hidden)
-        possible = jnp.array([self.used > 0, can_split, missing.any(), self.disabled.any()])
-        odds = (jnp.array(_MUTATION_ODDS) * possible).cumsum()
+        applicable = jnp.array([self.used > 0, can_split, missing.any(), self.disabled.any()])
+        odds = (jnp.array(_MUTATION_ODDS) * applicable).cumsum()
 
         node = (draws[1] * self.used).astype(int)
         shift = 1 + (draws[2] * (len(ACTIVATIONS) - 1)).astype(int)
@@ -121,6 +127,7 @@ class GraphPolicy(Memoryless):
 
     encoder: Encoder
     weights: Float[Array, "sources targets"]  # zero where there is no connection
+    links: Bool[Array, "sources targets"]  # the connections that the search found
     activations: Int[Array, "hidden"]
     used: Int[Array, ""]
     shared_weight: Float[Array, ""]
@@ -128,12 +135,25 @@ class GraphPolicy(Memoryless):
     @classmethod
     def of(cls, encoder: Encoder, genome: Genome, weight: Array | float) -> GraphPolicy:
         weight = jnp.float32(weight)
-        return cls(encoder, genome.enabled * weight, genome.activations, genome.used, weight)
+        return cls(
+            encoder,
+            genome.enabled * weight,
+            genome.enabled,
+            genome.activations,
+            genome.used,
+            weight,
+        )
 
     def sharing(self, weight: Array | float) -> GraphPolicy:
         """Return the same graph with this weight on every connection."""
         weight = jnp.float32(weight)
-        return replace(self, weights=(self.weights != 0) * weight, shared_weight=weight)
+        return replace(self, weights=self.links * weight, shared_weight=weight)
+
+    def outer_links(self) -> Bool[Array, "sources targets"]:
+        """Return every possible link from an input, or to an output."""
+        hidden = len(self.activations)
+        source, target, possible = _possible_links(self.links.shape, hidden, self.used)
+        return possible & ((source < 0) | (target >= hidden))
 
     def __call__(self, carry: Array, percept: Percept, noise: Array) -> tuple[Array, Array]:
         inputs, hidden = jnp.append(self.encoder(percept), 1), len(self.activations)

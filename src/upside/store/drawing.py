@@ -55,7 +55,10 @@ def draw_network(policy: GraphPolicy, codec: Codec) -> str:
     kinds = [ACTIVATIONS[kind] for kind in policy.activations.tolist()]
     names = [*_input_names(codec, first - 1), "bias", *kinds, *_output_names(codec)]
     outputs = range(first + hidden, len(names))
-    links = {(int(s), int(t) + first): float(weights[s, t]) for s, t in np.argwhere(weights)}
+    links = {
+        (int(s), int(t) + first): float(weights[s, t])
+        for s, t in np.argwhere(np.asarray(policy.links))
+    }
 
     shown = set(outputs)
     for source, target in sorted(links, reverse=True):
@@ -113,7 +116,9 @@ def draw_network(policy: GraphPolicy, codec: Codec) -> str:
     )
     nodes = sum(first <= node < first + hidden for node in shown)
     caption = f"{nodes} hidden nodes and {len(links)} connections, {how}"
-    width = max(left + (len(columns) - 1) * _COLUMN + right, 520)
+    if added := np.count_nonzero(weights[~np.asarray(policy.links)]):
+        caption += f" ({added} more from tuning are not drawn)"
+    width = max(left + (len(columns) - 1) * _COLUMN + right, 520, 9.5 * len(caption))
     return _PAGE.format(
         width=width, height=_TOP + tall + 15, caption=caption, shapes="\n".join(shapes)
     )
