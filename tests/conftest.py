@@ -8,6 +8,7 @@ from hypothesis import settings
 _HOME = os.environ.setdefault("UPSIDE_TEST_HOME", tempfile.mkdtemp(prefix="upside-tests-"))
 os.environ |= {"XDG_CACHE_HOME": f"{_HOME}/cache", "XDG_STATE_HOME": f"{_HOME}/state"}
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("PJRT_NPROC", "1")  # each core has a test process already
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")

@@ -1,6 +1,8 @@
 """Tiny tasks with known answers, and the plumbing that tests share."""
 
 import contextlib
+import json
+from pathlib import Path
 
 import gymnasium as gym
 import jax
@@ -10,14 +12,35 @@ from gymnasium import spaces
 
 import upside
 from upside.collect.host import HostCollector
+from upside.core.reports import Progress
 from upside.envs.source import resolve
 from upside.envs.task import Task
 from upside.run.backend import prepare_jax
+from upside.run.launch import training
 from upside.run.loop import HostLoop
+from upside.store.folder import RunFolder
 
 
 def train(env, algorithm="ppo", **options):
     return upside.train(env, algorithm, **{"progress": False, "eval_episodes": 16} | options)
+
+
+def interrupt(env, algorithm, at, **options):
+    """Train until a step is passed, then stop as Ctrl-C would."""
+    reports = training(env, algorithm, {}, upside.Options(**{"eval_episodes": 16} | options))
+    with contextlib.closing(reports):
+        return next(r.steps for r in reports if isinstance(r, Progress) and r.steps >= at)
+
+
+def resume(run, env=None, **options):
+    return upside.resume(run, env, progress=False, **options)
+
+
+def outcome(run):
+    """Return all that a run leaves behind that does not depend on the time."""
+    rows = [row | {"seconds": 0} for row in RunFolder(run).rows()]
+    policies = [Path(run, name).read_bytes() for name in ("policy.safetensors", "last.safetensors")]
+    return rows, policies, json.loads(Path(run, "result.json").read_text())["returns"]
 
 
 @contextlib.contextmanager
@@ -29,9 +52,9 @@ def host_loop(env, algorithm, steps=10_000, seed=0, **options):
         lanes = algorithm.plan(task.codec.spec).lanes
         if options.workers:
             assert task.hire(lanes, steps) == options.workers
-        collector = HostCollector(task.lanes(lanes), task.codec.spec)
+        collector = HostCollector(task.lanes(lanes), task.codec)
         assert not task.notes
-        yield HostLoop(algorithm, collector, seed, steps)
+        yield HostLoop(algorithm, collector, seed, steps).start()
 
 
 def finish(loop):
@@ -125,3 +148,38 @@ class Counter(gym.Env):
         over, odd = self.steps == self.length, self.length % 2 == 1
         info = {"action_mask": self.mask(), "count": self.steps}
         return self.show(), float(self.steps), over and odd, over and not odd, info
+
+
+class Collect(gym.Env):
+    """Eight steps, each paying 1 if that is asked for. The share taken so far is in `info`."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 4}  # noqa: RUF012
+    observation_space = spaces.Box(0, 8, (2,))
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, render_mode=None):
+        self.render_mode = render_mode
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = self.taken = 0
+        return np.array([0, self.np_random.random()], np.float32), {}
+
+    def step(self, action):
+        self.steps, self.taken = self.steps + 1, self.taken + int(action)
+        seen = np.array([self.steps, self.np_random.random()], np.float32)
+        return seen, float(action), self.steps == 8, False, {"share": self.taken / self.steps}
+
+    def render(self):
+        return np.full((32, 48, 3), 30 * self.steps, np.uint8) if self.render_mode else None
+
+
+class Moody:
+    """A rule for `Collect` that is keener in some episodes than in others."""
+
+    def reset(self, seed):
+        self.rng = np.random.default_rng(seed)
+        self.keenness = self.rng.random()
+
+    def __call__(self, observation, info):
+        return int(self.rng.random() < self.keenness)

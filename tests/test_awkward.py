@@ -2,6 +2,7 @@
 
 import functools
 import re
+from pathlib import Path
 
 import awkward_envs
 import numpy as np
@@ -15,6 +16,9 @@ from upside import algorithms
 from upside.core.codec import Codec
 from upside.envs.probe import _number_scales
 from upside.networks.encoder import Normaliser, blank_percept
+from upside.run.evaluation import task_for
+from upside.run.playing import Ordered, moments
+from upside.shipping.runner import Exported
 
 LEARNABLE = [name for name, case in CASES.items() if case.solved is not None]
 BROKEN = [name for name, case in CASES.items() if case.error]
@@ -22,6 +26,7 @@ BRIEF = {
     "dqn": {"learning_starts": 32, "buffer_size": 500, "batch_size": 8},
     "sac": {"learning_starts": 32, "buffer_size": 500, "batch_size": 8},
     "udrl": {"n_updates": 2, "batch_size": 8},
+    "udrl-advantage": {"candidates": 0, "batch_size": 16},
     "wann": {"population": 4, "max_nodes": 2},
 }
 
@@ -30,10 +35,11 @@ BRIEF = {
 def test_ppo_solves(name):
     case = CASES[name]
     algorithm = upside.PPO(memory="memory" in case.needs, deterministic=True)
-    for seed in range(3):
-        agent = train(case.make, algorithm, steps=29_000, seed=seed, eval_episodes=100)
-        assert agent.steps <= 30_000
-        assert agent.verdict.agent.mean >= case.solved
+    agent = train(
+        case.make, algorithm, steps=29_000, eval_episodes=100
+    )  # benchmarks/ has more seeds
+    assert agent.steps <= 30_000
+    assert agent.verdict.agent.mean >= case.solved
 
 
 @pytest.mark.parametrize("name", BROKEN)
@@ -83,13 +89,25 @@ class Everything(awkward_envs.MaskInInfo):
 
 
 @pytest.mark.parametrize("name", algorithms.CLASS_NAMES)
-def test_every_algorithm_acts_legally_before_and_after_saving(name):
+def test_every_algorithm_acts_legally_and_the_same_after_saving_and_export(name):
     make = functools.partial(Everything, name != "sac", name != "dqn", name != "wann")
     settings = BRIEF.get(name, {}) | {"frame_stack": 2}
     if name in ("ppo", "a2c", "reinforce"):
         settings["memory"] = True
     agent = train(make, name, settings=settings, steps=300, out="run")
     assert_same(play(upside.load("run"), make(), 3), play(agent, make(), 3))
+
+    command = upside.Command(
+        **{"desired_return": sum(agent.ranges["return"]) / 2} if agent.ranges else {}
+    )
+    assert upside.export("run", "agent.onnx", make) >= 600
+    with task_for(agent, make, upside.Options()) as task:
+        players = Ordered(agent, command), Exported(Path("agent.onnx").read_bytes(), agent, command)
+        ours, theirs = (
+            [m.finished.total for m in moments(task, p, np.arange(8)) if m.finished]
+            for p in players
+        )
+    assert_same(ours, theirs, 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -155,6 +173,7 @@ def test_a_mask_in_the_observation_is_obeyed():
     agent = train(MaskInObservation, "a2c", steps=500)
     assert agent.codec.mask_source == 'observation["action_mask"]'
     assert all(len(play(agent, MaskInObservation(), seed)[0]) == 4 for seed in range(20))
+    assert upside.export(agent, "agent.onnx", MaskInObservation) >= 600
 
 
 def test_acting_without_the_mask_that_training_had_is_warned_of():
@@ -174,6 +193,7 @@ def test_act_takes_raw_frames_and_plays_as_evaluation_does():
     assert agent.codec.spec.images == ((6, 6, 3),)
     result = upside.evaluate(agent, Frames, episodes=10)
     assert result.lengths.tolist() == [4] * 10
+    assert upside.export(agent, "agent.onnx", Frames) >= 600
     assert [play(agent, Frames(), 2**30 + i)[1] for i in range(10)] == result.returns.tolist()
 
 
@@ -181,6 +201,7 @@ def test_a_repeated_action_stops_when_it_becomes_illegal():
     agent = train(awkward_envs.MaskInInfo, "a2c", settings={"action_repeat": 4}, steps=300)
     assert 1 < agent.verdict.agent.lengths.mean() < 4
     assert len(play(agent, awkward_envs.MaskInInfo(), 0)[0]) == 4
+    assert upside.export(agent, "agent.onnx", awkward_envs.MaskInInfo) >= 600
 
 
 def test_the_far_tail_of_a_bump_is_not_taken_for_its_scale():

@@ -10,6 +10,7 @@ from tasks import Counter, Signal, assert_same, finish, host_loop, next_experien
 import upside
 from upside.collect.compiled import CompiledCollector
 from upside.core.experience import Trajectory
+from upside.core.reports import Tally
 from upside.envs.compiled.classic import CartPole
 
 
@@ -30,7 +31,7 @@ def test_both_collectors_give_the_same_experience(env, algorithm, options):
         collect = jax.jit(functools.partial(compiled.collect, loop.plan))
         for iteration in range(3):
             lanes, theirs, haul = collect(lanes, policy, loop.stream, iteration)
-            ours, tally = next_experience(loop, iteration), loop.take_tally()
+            ours, tally = next_experience(loop, iteration), Tally().add(loop.collector.finished)
             if not isinstance(ours, Trajectory):
                 theirs = theirs._replace(returns=theirs.returns - theirs.returns.mean())
             assert_same(ours, theirs, 1e-4)

@@ -61,10 +61,21 @@ def test_train_then_evaluate_with_only_json_on_standard_output(capfd):
         ("train CartPole-v1 --set gamma", "name=value"),
         ("train CartPole-v1 --set resize=8", "has none"),
         ("train CartPole-v1 --set n_steps=1e12", "GB"),
-        ("train CartPole-v1 --steps -5", "steps must be at least 1"),
+        ("train CartPole-v1 --steps -5", "steps must be at least 0"),
         ("train CartPole-v1 --algo sac", "Use dqn"),
         ("train CartPole-v1 --algo dqn --set memory=true", "Use ppo"),
-        ("train", "required: ENV"),
+        ("train", "name an environment"),
+        ("train CartPole-v1 --steps 0", "unless data is given"),
+        ("train CartPole-v1 --steps 5 --seconds 5", "not both"),
+        ("train CartPole-v1 --data nowhere", "no CSV file or Minari dataset"),
+        ("train CartPole-v1 --algo dqn --data nowhere", "cannot learn from logs"),
+        ("train CartPole-v1 --device gpu", "no GPU"),
+        ("train CartPole-v1 --preset nowhere.toml", "no preset file"),
+        ("resume nowhere", "no run at nowhere"),
+        ("record CartPole-v1 --out logs", "give --policy"),
+        ("compare CartPole-v1 --algos ppo,sac", "Use dqn"),
+        ("compare CartPole-v1 --algos ppo,ppo", "once"),
+        ("compare CartPole-v1 --algos ppo:gama=0.9", "Did you mean 'gamma'"),
         ("evaluate nowhere", "no run at nowhere"),
     ],
 )
@@ -141,7 +152,7 @@ def test_the_curve_runs_from_the_lowest_corner_to_the_highest():
 def show_a_run(view):
     view.show(Started("[red]<b>\x1b[2J", "ppo", None, 100, "compiled", None))
     for steps in (50, 100):
-        view.show(Progress(steps, steps / 10, steps / 2, {"learning": steps / 40}))
+        view.show(Progress(steps, steps / 10, steps / 2, {"learning": steps / 40}, 100))
     view.close()
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import gymnasium as gym
 import jax
 import pytest
-from tasks import Signal, assert_same, play, train
+from tasks import Signal, assert_same, interrupt, outcome, play, resume, train
 
 import upside
 from upside import algorithms
@@ -18,6 +18,7 @@ SMALL = {
     "dqn": {"net_arch": (32,), "batch_size": 32, "learning_starts": 100, "buffer_size": 2000},
     "sac": {"net_arch": (32,), "batch_size": 32, "learning_starts": 100, "buffer_size": 2000},
     "udrl": {"n_updates": 10, "batch_size": 64},
+    "udrl-advantage": {"net_arch": (16,), "batch_size": 64, "learning_rate": 0.01, "candidates": 3},
     "wann": {
         "population": 8,
         "islands": 2,
@@ -36,7 +37,7 @@ def small(name):
 
 
 @pytest.mark.parametrize("name", algorithms.CLASS_NAMES)
-def test_learns_compiles_once_saves_loads_and_agrees_across_collectors(name, caplog):
+def test_learns_compiles_once_resumes_saves_loads_and_agrees_across_collectors(name, caplog):
     env, algorithm = TASKS[name], small(name)
     for compiled, loop in ((True, "_iterate_until"), (False, "_learn")):
         caplog.clear()
@@ -48,6 +49,16 @@ def test_learns_compiles_once_saves_loads_and_agrees_across_collectors(name, cap
         result = agent.verdict.agent
         assert agent.verdict.learned
         assert result.returns.sum() > 0.85 * result.lengths.sum()
+
+        options = {
+            "steps": STEPS,
+            "compiled": compiled,
+            "out": f"{loop}-broken",
+            "eval_episodes": 100,
+        }
+        assert interrupt(env, algorithm, at=STEPS * 0.7, **options) < STEPS
+        resume(options["out"], env)
+        assert outcome(options["out"]) == outcome(loop)
 
     loaded = upside.load("_learn")
     assert loaded.algorithm == algorithm

@@ -1,6 +1,7 @@
 """Files that earlier releases wrote must open whole and act as they did."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from tasks import assert_same
 from test_awkward import Everything
 
 import upside
+from upside.store.folder import RunFolder
 
 FORMAT_1 = Path(__file__).with_name("format_1")
 EXPECTED = json.loads((FORMAT_1 / "actions.json").read_text())
@@ -41,3 +43,12 @@ def test_a_stored_policy_acts_as_it_did(name):
 def test_a_stored_run_evaluates_on_its_own_environment():
     recorded = json.loads((FORMAT_1 / "run/result.json").read_text())
     assert upside.evaluate(FORMAT_1 / "run", episodes=4).returns.tolist() == recorded["returns"]
+
+
+def test_a_stored_run_goes_on_from_its_checkpoint():
+    shutil.copytree(FORMAT_1 / "run", "run")
+    before = RunFolder("run").rows()
+    upside.resume("run", steps=800, progress=False)
+    rows = RunFolder("run").rows()
+    assert rows[: len(before)] == before
+    assert [row["steps"] for row in rows] == list(range(128, 897, 128))

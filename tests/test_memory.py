@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from tasks import Counter, host_loop, next_experience
 
 import upside
+from upside.collect.trail import Trail
 from upside.core.codec import Codec
 from upside.core.protocols import Perception
 from upside.memory.episodes import PAGE, EpisodeStore
@@ -52,7 +53,8 @@ def test_n_step_batches_equal_a_plain_loop_across_wraps_and_gaps(seed, n_steps, 
         spec, steps = loop.collector.spec, {}
         replay = Replay.empty(spec, size=60, lanes=2, window=6)
         for _ in range(12):
-            loop.collector.under_way &= rng.random() < 0.8  # abandon the open episodes at times
+            if rng.random() >= 0.8:  # abandon the open episodes at times
+                loop.collector.trail = Trail.blank(loop.collector.trail.numbers)
             window = next_experience(loop)
             labels = len(steps) + np.arange(12).reshape(2, 6).T  # as actions, they identify steps
             window = window._replace(action=labels[..., None].astype(np.float32))

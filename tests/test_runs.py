@@ -179,9 +179,9 @@ def test_the_best_candidate_wins_the_race():
         play=lambda mean, seeds, sampling: upside.Evaluation(mean + np.sin(seeds), seeds)
     )
     selector = Selector(judge, 0)
-    selector.candidates = {10: 1.0, 20: 3.0, 30: 2.0, 40: 3.0, 50: 0.0}
-    assert selector.best(False, episode_length=100, step_seconds=1e-5) == 40
-    assert selector.best(False, episode_length=100, step_seconds=1.0) == 50
+    candidates = {10: 1.0, 20: 3.0, 30: 2.0, 40: 3.0, 50: 0.0}
+    assert selector.best(candidates, False, episode_length=100, step_seconds=1e-5) == 40
+    assert selector.best(candidates, False, episode_length=100, step_seconds=1.0) == 50
 
 
 def test_slow_episodes_are_scored_fewer_times():

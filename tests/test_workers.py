@@ -10,7 +10,7 @@ import pytest
 from tasks import Constant, train
 
 import upside
-from upside.run.trainer import training
+from upside.run.launch import training
 
 LENGTH = 5
 

@@ -14,10 +14,18 @@ if TYPE_CHECKING:
     from upside.algorithms.reinforce import REINFORCE as REINFORCE
     from upside.algorithms.sac import SAC as SAC
     from upside.algorithms.udrl import UDRL as UDRL
+    from upside.algorithms.udrl_advantage import AdvantageUDRL as AdvantageUDRL
     from upside.algorithms.wann import WANN as WANN
     from upside.api import evaluate as evaluate
+    from upside.api import export as export
+    from upside.api import record as record
+    from upside.api import resume as resume
+    from upside.api import sweep as sweep
     from upside.api import train as train
+    from upside.api import watch as watch
+    from upside.core.commands import Command as Command
     from upside.core.errors import EnvironmentFault as EnvironmentFault
+    from upside.core.errors import OutOfRange as OutOfRange
     from upside.core.errors import UpsideError as UpsideError
     from upside.core.errors import UsageError as UsageError
     from upside.core.options import EvaluationOptions as EvaluationOptions
@@ -25,23 +33,31 @@ if TYPE_CHECKING:
     from upside.core.protocols import Env as Env
     from upside.core.protocols import Outcome as Outcome
     from upside.core.reports import Evaluation as Evaluation
+    from upside.core.reports import Sweep as Sweep
     from upside.run.agent import Agent as Agent
     from upside.run.agent import load as load
+    from upside.studies import compare as compare
+    from upside.studies import resume_study as resume_study
+    from upside.studies import tune as tune
+    from upside.studies import write_report as write_report
 
 _MODULES = {
     "algorithms.a2c": ["A2C"],
     "algorithms.ppo": ["PPO"],
     "algorithms.reinforce": ["REINFORCE"],
     "algorithms.udrl": ["UDRL"],
+    "algorithms.udrl_advantage": ["AdvantageUDRL"],
     "algorithms.dqn": ["DQN"],
     "algorithms.sac": ["SAC"],
     "algorithms.es": ["ES"],
     "algorithms.wann": ["WANN"],
-    "api": ["evaluate", "train"],
-    "core.errors": ["EnvironmentFault", "UpsideError", "UsageError"],
+    "api": ["evaluate", "export", "record", "resume", "sweep", "train", "watch"],
+    "studies": ["compare", "resume_study", "tune", "write_report"],
+    "core.commands": ["Command"],
+    "core.errors": ["EnvironmentFault", "OutOfRange", "UpsideError", "UsageError"],
     "core.options": ["EvaluationOptions", "Options"],
     "core.protocols": ["Env", "Outcome"],
-    "core.reports": ["Evaluation"],
+    "core.reports": ["Evaluation", "Sweep"],
     "run.agent": ["Agent", "load"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}

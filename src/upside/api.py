@@ -1,26 +1,63 @@
-"""`train` and `evaluate`, as Python programs and the command line call them."""
+"""The functions that Python programs and the command line call."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Generator, Mapping
-from typing import Any
+import signal
+import threading
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
 
-from upside.core.options import EvaluationOptions, Options
-from upside.core.protocols import Algorithm
-from upside.core.reports import Evaluation, Finished, Report
-from upside.envs.source import load_object
+from upside.core.errors import UsageError, import_extra
+from upside.core.options import (
+    EnvOptions,
+    EvaluationOptions,
+    Options,
+    PlayOptions,
+    ResumeOptions,
+    WatchOptions,
+)
+from upside.core.protocols import Algorithm, Perception
+from upside.core.reports import Evaluation, Finished, Report, Sweep
+from upside.envs.source import load_object, resolve
+from upside.envs.task import Task
+from upside.logs.minari_files import check_writable
 from upside.report.text import verdict_text
 from upside.report.views import View, best_view
-from upside.run import evaluation
+from upside.run import evaluation, recording, watching
 from upside.run.agent import Agent, load
-from upside.run.trainer import training
+from upside.run.launch import resuming, training
+from upside.run.playing import Ordered, Rule
+from upside.store.files import output_file, write_bytes
+from upside.store.folder import is_study
+
+Place = str | os.PathLike[str]
+
+
+def _exit(number: int, frame: Any) -> NoReturn:
+    raise SystemExit(128 + number)
+
+
+@contextlib.contextmanager
+def orderly_termination() -> Iterator[None]:
+    """Let SIGTERM unwind the program, so that work is saved, unless it has a handler already."""
+    ours = (
+        threading.current_thread() is threading.main_thread()
+        and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    )
+    if ours:
+        signal.signal(signal.SIGTERM, _exit)
+    try:
+        yield
+    finally:
+        if ours:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def follow(reports: Generator[Report, None, None], view: View) -> Finished:
     """Show a run to its end."""
-    with contextlib.closing(view), contextlib.closing(reports):
+    with orderly_termination(), contextlib.closing(view), contextlib.closing(reports):
         for report in reports:
             try:
                 view.show(report)
@@ -30,15 +67,28 @@ def follow(reports: Generator[Report, None, None], view: View) -> Finished:
     return report
 
 
-def training_options(**options: Any) -> Options:
-    if isinstance(options.get("baseline"), str):
-        options["baseline"] = load_object(options["baseline"])
-    return Options(**options)
+def with_objects(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Load the options that name code as "file.py:name"."""
+    named = {
+        k: v for k, v in options.items() if k in ("baseline", "encoder") and isinstance(v, str)
+    }
+    return {**options, **{name: load_object(reference) for name, reference in named.items()}}
+
+
+def _trained(reports: Generator[Report, None, None], progress: bool) -> Agent:
+    view = best_view() if progress else View()
+    finished = follow(reports, view)
+    view.say(verdict_text(finished.verdict))
+    return finished.agent
+
+
+def _agent(agent: Agent | Place) -> Agent:
+    return agent if isinstance(agent, Agent) else load(agent)
 
 
 def train(
-    env: Any,
-    algorithm: str | Algorithm[Any] = "ppo",
+    env: Any = None,
+    algorithm: str | Algorithm[Any] | None = None,
     *,
     settings: Mapping[str, Any] | None = None,
     progress: bool = True,
@@ -48,28 +98,119 @@ def train(
 
     Args:
         env: A Gymnasium id, "module:id", "file.py:Name", a function or class that makes an
-            environment, an instance, a vector environment, or a compiled `Env`.
+            environment, an instance, a vector environment, or a compiled `Env`. It may be left
+            out to learn from `data` alone.
         algorithm: A name, which takes the environment's preset if there is one, or an instance
-            such as `PPO(gamma=0.97)`, which is used as given.
+            such as `PPO(gamma=0.97)`, which is used as given. By default, "ppo".
         settings: Changes to the algorithm's settings, like `--set`.
         progress: Whether to show progress and the verdict.
-        **options: The fields of `upside.Options`: `steps`, `seed`, `out`, `until`,
+        **options: The fields of `upside.Options`: `steps`, `seed`, `out`, `until`, `data`,
             `delay_rewards`, `max_episode_steps`, `env_kwargs`, `compiled`, `baseline` and others.
     """
-    view = best_view() if progress else View()
-    finished = follow(training(env, algorithm, settings or {}, training_options(**options)), view)
-    view.say(verdict_text(finished.verdict))
-    return finished.agent
+    return _trained(
+        training(env, algorithm, settings or {}, Options(**with_objects(options))), progress
+    )
 
 
-def evaluate(agent: Agent | str | os.PathLike[str], env: Any = None, **options: Any) -> Evaluation:
+def resume(run: Place, env: Any = None, *, progress: bool = True, **options: Any) -> Agent:
+    """Go on with a run in its own folder, to the end that it would have had.
+
+    Args:
+        run: The folder.
+        env: Named in any way that `train` takes. By default, the one that the run recorded.
+        progress: Whether to show progress and the verdict.
+        **options: `steps` for a new total, `env_kwargs`, `workers`, `encoder` and `baseline`.
+    """
+    if is_study(run):
+        raise UsageError(
+            f"{run} is a study. Go on with it by upside.resume_study, or repeat the call."
+        )
+    return _trained(resuming(run, env, ResumeOptions(**with_objects(options))), progress)
+
+
+def evaluate(agent: Agent | Place, env: Any = None, **options: Any) -> Evaluation:
     """Play fresh episodes in the real environment, and return their undiscounted returns.
 
     Args:
         agent: An agent, or the folder of its run.
         env: Named in any way that `train` takes. By default, the one that the run recorded.
         **options: The fields of `upside.EvaluationOptions`: `episodes`, `seed`, `desired_return`,
-            `horizon`, `deterministic`, `env_kwargs` and others.
+            `desired`, `horizon`, `deterministic`, `env_kwargs` and others.
     """
     chosen = EvaluationOptions(**options)
-    return evaluation.evaluate(agent if isinstance(agent, Agent) else load(agent), env, chosen)
+    return evaluation.evaluations(_agent(agent), env, chosen, [chosen])[0]
+
+
+def sweep(
+    agent: Agent | Place,
+    env: Any = None,
+    *,
+    of: str = "return",
+    asked: Sequence[float] | None = None,
+    **options: Any,
+) -> Sweep:
+    """Ask a UDRL agent for a series of returns, or of values `of` a figure, as `evaluate` does one.
+
+    By default the values that are `asked` run across the range that it has seen.
+    """
+    return evaluation.sweep(_agent(agent), env, EvaluationOptions(**options), of, asked)
+
+
+def record(
+    env: Any,
+    policy: Agent | Place | Callable[..., Any],
+    out: Place,
+    *,
+    settings: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Evaluation:
+    """Store episodes as a Minari dataset in the new folder `out`, and return their scores.
+
+    Args:
+        env: Named in any way that `train` takes. None means the one that the policy's run recorded.
+        policy: An agent, the folder of its run, a rule(observation, info), or "file.py:name".
+        out: A folder that does not exist, or is empty.
+        settings: For a rule, `drop_keys`.
+        **options: `episodes`, `seed`, `env_kwargs`, and the commands that `evaluate` takes.
+    """
+    chosen, folder = PlayOptions(**options), check_writable(out)
+    if isinstance(policy, str) and ":" in policy and not os.path.exists(policy):
+        policy = load_object(policy)
+    if not callable(policy):
+        agent = _agent(policy)
+        with evaluation.task_for(agent, env, chosen) as task:
+            return recording.record(
+                task, Ordered(agent, chosen), agent.algorithm.name, folder, chosen
+            )
+    if env is None or not chosen.is_empty:
+        raise UsageError("a function needs an environment to play in, and takes no commands")
+    with Task(resolve(env, chosen), Perception(**settings or {}), chosen) as task:
+        return recording.record(
+            task, Rule(policy), getattr(policy, "__name__", "rule"), folder, chosen
+        )
+
+
+def watch(agent: Agent | Place, env: Any = None, **options: Any) -> Evaluation:
+    """Show an agent in a window, or with `video="a.mp4"` or a GIF, write it to a file.
+
+    The other options are `episodes`, `seed`, `env_kwargs`, and the commands that `evaluate` takes.
+    """
+    return Evaluation.of(watching.watch(_agent(agent), env, WatchOptions(**options)))
+
+
+def export(agent: Agent | Place, onnx: Place, env: Any = None, **options: Any) -> int:
+    """Write an agent as one ONNX file, and return the real steps on which it was checked.
+
+    No file is written if it acts otherwise than the agent. `env` and `env_kwargs` are as in `evaluate`.
+    """
+    for package in ("onnx", "onnxruntime"):
+        import_extra(package, "onnx", "Export")
+    from upside.shipping.model import build_model
+    from upside.shipping.runner import check_model
+
+    agent, path = _agent(agent), output_file(onnx, ".onnx")
+    with evaluation.task_for(agent, env, EnvOptions(**options)) as task:
+        data = build_model(agent).SerializeToString()
+        steps = check_model(data, agent, task)
+    write_bytes(path, data)
+    return steps

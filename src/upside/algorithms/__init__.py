@@ -15,6 +15,7 @@ CLASS_NAMES = {
     "dqn": "DQN",
     "sac": "SAC",
     "udrl": "UDRL",
+    "udrl-advantage": "AdvantageUDRL",
     "es": "ES",
     "wann": "WANN",
 }

@@ -129,6 +129,14 @@ class DQN(OffPolicy[State]):
         learner = Learner(network, network, self.descent.init(network), priorities)
         return State(learner, replay, ValueScale.empty(), jnp.zeros(()), jnp.zeros((), int))
 
+    def enlarged(self, state: State, spec: Spec) -> State:
+        state = super().enlarged(state, spec)
+        if (old := state.learner.priorities) is None:
+            return state
+        values, room = old.levels[-1].ravel(), Priorities.empty(state.replay.slots.reward.size)
+        priorities = room.set(jnp.arange(len(values)), values)._replace(highest=old.highest)
+        return state._replace(learner=state.learner._replace(priorities=priorities))
+
     def policy(self, state: State) -> EpsilonGreedy:
         # Sampling, for where the best action alone gets stuck, keeps the last ε. ½ stays greedy.
         return EpsilonGreedy(

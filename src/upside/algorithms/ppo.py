@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Self
 
@@ -11,22 +12,28 @@ import optax
 from jaxtyping import Array
 
 from upside.core.experience import Clock, Steps, Trajectory
-from upside.core.protocols import Metrics
+from upside.core.protocols import Imitator, Metrics
 from upside.core.settings import setting
 from upside.core.spec import Spec
 from upside.maths.batches import minibatches, sequences
 from upside.maths.descent import Descent, scheduled
 from upside.maths.moments import Moments, masked_mean
 from upside.networks.actor_critic import Actor, ActorCritic, ActorSettings, Appraisal
+from upside.networks.layers import replace
+
+_CLONING_ROUNDS, _CLONING_RATE = 6, 3e-3
+_CLONING_ENTROPY, _NARROWEST_CLONE = 0.05, -2.0  # a clone must still have something to explore with
+_CRITIC_ALONE, _CLONE_PACE = 0.02, 0.15  # a share of the budget, and of the actor's step size
 
 
 class State(NamedTuple):
     networks: ActorCritic
     optimiser: optax.OptState
+    cloned: Array
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPO(ActorSettings[State]):
+class PPO(ActorSettings[State], Imitator[State]):
     """Policy gradient with a critic, several clipped steps on each window. The all-rounder."""
 
     name = "ppo"
@@ -58,7 +65,7 @@ class PPO(ActorSettings[State]):
 
     def init(self, spec: Spec, key: Array) -> State:
         networks = ActorCritic.create(self, spec, key)
-        return State(networks, self.descent.init(networks))
+        return State(networks, self.descent.init(networks), jnp.array(False))
 
     def policy(self, state: State) -> Actor:
         return state.networks.actor
@@ -77,29 +84,78 @@ class PPO(ActorSettings[State]):
         others = self.vf_coef * means["value_loss"] - self.ent_coef * means["entropy"]
         return means["policy_loss"] + others, means
 
+    def cloning_loss(
+        self, networks: ActorCritic, steps: Trajectory, before: Appraisal
+    ) -> tuple[Array, Metrics]:
+        """Return −log π(a | s) of the logged actions, plus the value and entropy terms."""
+        log_prob, terms = networks.terms(steps, before.target)
+        means = {
+            name: masked_mean(t, steps.valid) for name, t in (terms | {"loss": -log_prob}).items()
+        }
+        return means["loss"] + means["value_loss"] - _CLONING_ENTROPY * means["entropy"], means
+
+    def fit(
+        self,
+        state: State,
+        loss: Callable[..., tuple[Array, Metrics]],
+        window: Trajectory,
+        before: Appraisal,
+        rates: ActorCritic | Array,
+        epochs: int,
+        key: Array,
+    ) -> tuple[State, Metrics]:
+        """Descend a loss on minibatches of the window."""
+        (time, lanes), (actor, critic) = window.valid.shape, state.networks
+        length = min(self.unroll, time)
+
+        def update(carry: tuple[ActorCritic, optax.OptState], starts: Array) -> tuple:
+            (steps, appraisal), exists = sequences((window, before), starts, length)
+            steps = steps._replace(valid=steps.valid & exists)
+            gradient, metrics = jax.grad(loss, has_aux=True)(carry[0], steps, appraisal)
+            return self.descent.step(carry[0], gradient, carry[1], rates), metrics
+
+        count, size = -(-time // length) * lanes, max(self.batch_size // length, 1)
+        start = ActorCritic(actor, critic.observe(before.target, window.valid)), state.optimiser
+        end, metrics = jax.lax.scan(update, start, minibatches(key, count, size, epochs))
+        return State(*end, state.cloned), jax.tree.map(jnp.mean, metrics)
+
     def learn(
         self, state: State, window: Trajectory, clock: Clock, key: Array
     ) -> tuple[State, Metrics]:
-        actor, critic = state.networks
         before = state.networks.appraise(window, self.gamma, self.gae_lambda)
         advantage = Moments.of(before.advantage, window.valid).standardise(before.advantage)
         before = before._replace(advantage=advantage)
-        networks = ActorCritic(actor, critic.observe(before.target, window.valid))
+        # A clone waits for its critic to catch up, and then moves gently.
+        pace = jnp.where(state.cloned, _CLONE_PACE * (clock.remaining < 1 - _CRITIC_ALONE), 1)
         rate = scheduled(self.learning_rate, self.lr_schedule, clock)
-        length = min(self.unroll, self.n_steps)
+        rates = ActorCritic(pace * rate, rate)  # type: ignore[arg-type]
+        state, metrics = self.fit(state, self.loss, window, before, rates, self.n_epochs, key)
+        # The statistics move only now, so that the ratios above compared like with like.
+        return _with_actor(state, state.networks.actor.observe(window)), metrics
 
-        def update(state: State, starts: Array) -> tuple[State, Metrics]:
-            (steps, appraisal), exists = sequences((window, before), starts, length)
-            steps = steps._replace(valid=steps.valid & exists)
-            gradient, metrics = jax.grad(self.loss, has_aux=True)(state.networks, steps, appraisal)
-            return State(
-                *self.descent.step(state.networks, gradient, state.optimiser, rate)
+    def imitate(self, state: State, logs: Trajectory, key: Array) -> tuple[State, Metrics]:
+        """Clone the logged actions, and fit the critic to what they earned."""
+        steps = len(logs.valid)
+        batches = -(-steps // self.batch_size) * _CLONING_ROUNDS
+        epochs = -(-self.log_updates(steps, self.batch_size) // batches)
+
+        def one_round(state: State, number: Array) -> tuple[State, Metrics]:
+            window = logs._replace(carry=state.networks.actor.carries(logs.percept))
+            before = state.networks.appraise(window, self.gamma, gae_lambda=0.98)
+            rate, round_key = _CLONING_RATE * 0.6**number, jax.random.fold_in(key, number)
+            state, metrics = self.fit(
+                state, self.cloning_loss, window, before, rate, epochs, round_key
+            )
+            actor = state.networks.actor
+            return _with_actor(
+                state, replace(actor, log_std=actor.log_std.clip(_NARROWEST_CLONE))
             ), metrics
 
-        count = -(-self.n_steps // length) * self.n_envs
-        batches = minibatches(key, count, max(self.batch_size // length, 1), self.n_epochs)
-        state, metrics = jax.lax.scan(update, State(networks, state.optimiser), batches)
+        start = _with_actor(state, state.networks.actor.observe(logs))
+        end, metrics = jax.lax.scan(one_round, start, jnp.arange(_CLONING_ROUNDS))
+        fresh = State(end.networks, state.optimiser, jnp.array(True))
+        return fresh, jax.tree.map(lambda series: series[-1], metrics)
 
-        # The statistics move only now, so that the ratios above compared like with like.
-        networks = state.networks._replace(actor=state.networks.actor.observe(window))
-        return State(networks, state.optimiser), jax.tree.map(jnp.mean, metrics)
+
+def _with_actor(state: State, actor: Actor) -> State:
+    return state._replace(networks=state.networks._replace(actor=actor))

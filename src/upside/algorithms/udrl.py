@@ -16,14 +16,16 @@ import optax
 from jaxtyping import Array, Float
 
 from upside.core.experience import Clock, Episodes, Percept, Trajectory
-from upside.core.protocols import Activation, Metrics, NeuralAlgorithm
+from upside.core.protocols import Activation, Imitator, Metrics
 from upside.core.settings import setting
 from upside.core.spec import Spec
+from upside.maths.batches import take
 from upside.maths.descent import Descent
 from upside.maths.distributions import Distribution
 from upside.maths.moments import Moments, masked_mean
-from upside.maths.returns import reward_to_go
-from upside.memory.episodes import EpisodeStore
+from upside.maths.noise import uniform_noise
+from upside.maths.returns import at_the_end, reward_to_go
+from upside.memory.episodes import PAGE, EpisodeStore
 from upside.networks.encoder import Encoder, blank_percept
 from upside.networks.layers import ACTIVATIONS, MLP, Dense, Initialiser, replace
 
@@ -41,6 +43,7 @@ class Behaviour(eqx.Module):
     scales: Command
     command: Command  # at the start of an episode
     spread: Array  # up to this much is added to the desired return, afresh for each episode
+    stored: Float[Array, "2"]  # the lowest and the highest return in the store
     cap: float | None = eqx.field(static=True)
     spec: Spec = eqx.field(static=True)
 
@@ -57,6 +60,7 @@ class Behaviour(eqx.Module):
         widths = (width, *rest, spec.options + 2 * spec.dials)
         self.head = MLP(widths, settings.activation, draw, last_gain=0.01)
         self.scales, self.command, self.spread = jnp.ones(2), jnp.array([0.0, 1.0]), jnp.zeros(())
+        self.stored = jnp.zeros(2)
 
     def distribution(self, percept: Percept, command: Command) -> Distribution:
         features, command = self.encoder(percept), command * jax.lax.stop_gradient(self.scales)
@@ -72,11 +76,12 @@ class Behaviour(eqx.Module):
         log_std = 4.5 * jax.nn.sigmoid(width + 1.5) - 4  # starts near −0.3, within (−4, 0.5)
         return Distribution.of(outputs, log_std, percept.mask, self.spec)
 
-    def commanded(self, desired_return: float | None, horizon: int | None) -> Behaviour:
-        """Return the policy that starts episodes with this command; None keeps that part."""
-        given = zip((desired_return, horizon), self.command, strict=True)
-        command = jnp.array([own if new is None else new for new, own in given], jnp.float32)
-        return replace(self, command=command)
+    def commanded(self, command: Command) -> Behaviour:
+        """What is not given stays as it is."""
+        return replace(self, command=jnp.where(jnp.isnan(command), self.command, command))
+
+    def ranges(self) -> Float[Array, "1 2"]:
+        return self.stored[None]
 
     def initial_carry(self, noise: Array) -> Command:
         return self.command.at[0].add(noise * self.spread)
@@ -93,6 +98,11 @@ class Step(NamedTuple):
     action: Array
     to_go: Array  # the undiscounted reward from here to the episode's end
 
+    @classmethod
+    def of(cls, episodes: Trajectory) -> Step:
+        rewards = jnp.where(episodes.valid, episodes.next_percept.reward, 0)
+        return cls(episodes.percept, episodes.action, reward_to_go(rewards, episodes.ends, 1.0))
+
 
 class State(NamedTuple):
     behaviour: Behaviour
@@ -101,7 +111,7 @@ class State(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class UDRL(NeuralAlgorithm[State]):
+class UDRL(Imitator[State]):
     """Upside-down RL as published: imitate your own best episodes, given what they achieved."""
 
     name = "udrl"
@@ -165,31 +175,55 @@ class UDRL(NeuralAlgorithm[State]):
         given = zip((self.return_scale, self.horizon_scale), automatic, strict=True)
         scales = jnp.array([scale or otherwise for scale, otherwise in given], jnp.float32)
         command = best.mean.at[1].set(best.mean[1].round())
-        return replace(behaviour, command=command, spread=best.variance[0] ** 0.5, scales=scales)
+        spread, stored = best.variance[0] ** 0.5, store.ranks[jnp.array([store.size - 1, 0])]
+        return replace(behaviour, command=command, spread=spread, scales=scales, stored=stored)
 
-    def learn(
-        self, state: State, episodes: Trajectory, clock: Clock, key: Array
+    def fit(
+        self, state: State, steps: Trajectory, updates: Array | int, key: Array
     ) -> tuple[State, Metrics]:
-        rewards = jnp.where(episodes.valid, episodes.next_percept.reward, 0)
-        to_go = reward_to_go(rewards, ~episodes.valid, gamma=1.0)
-        steps = Step(episodes.percept, episodes.action, to_go)
-        store = state.store.add(steps, episodes.valid.sum(0), ranks=to_go[0])
-        encoder = state.behaviour.encoder.observe(episodes.percept, episodes.valid)
-        behaviour = self.aim(replace(state.behaviour, encoder=encoder), store)
-        draws = jax.random.uniform(key, (self.n_updates, 3, self.batch_size))
+        """Take in the statistics of new steps, and imitate the store."""
+        encoder = state.behaviour.encoder.observe(steps.percept, steps.valid)
+        behaviour = self.aim(replace(state.behaviour, encoder=encoder), state.store)
+        seed = jax.random.bits(key)
 
         def loss(behaviour: Behaviour, step: Step, command: Command) -> Array:
             return -behaviour.distribution(step.percept, command).log_prob(step.action).mean()
 
         def update(i: Array, carry: tuple[Behaviour, optax.OptState, Array]) -> tuple:
             behaviour, optimiser, _ = carry
-            value, gradient = jax.value_and_grad(loss)(behaviour, *self.examples(store, draws[i]))
+            draws = uniform_noise(seed, i, 3 * self.batch_size).reshape(3, -1)
+            value, gradient = jax.value_and_grad(loss)(
+                behaviour, *self.examples(state.store, draws)
+            )
             return *_DESCENT.step(behaviour, gradient, optimiser, self.learning_rate), value
 
-        # Until the first update the policy is uniform, which makes the warm-up random.
-        warm = (clock.iteration + 1) * self.n_episodes >= self.warmup_episodes
         start = behaviour, state.optimiser, jnp.zeros(())
-        behaviour, optimiser, last = jax.lax.fori_loop(0, warm * self.n_updates, update, start)
+        behaviour, optimiser, last = jax.lax.fori_loop(0, updates, update, start)
         desired_return, horizon = behaviour.command
         metrics = {"loss": last, "desired_return": desired_return, "horizon": horizon}
-        return State(behaviour, optimiser, store), metrics
+        return State(behaviour, optimiser, state.store), metrics
+
+    def learn(
+        self, state: State, episodes: Trajectory, clock: Clock, key: Array
+    ) -> tuple[State, Metrics]:
+        steps = Step.of(episodes)
+        store = state.store.add(steps, episodes.valid.sum(0), ranks=steps.to_go[0])
+        # Until the first update the policy is uniform, which makes the warm-up random.
+        warm = (clock.iteration + 1) * self.n_episodes >= self.warmup_episodes
+        return self.fit(state._replace(store=store), episodes, warm * self.n_updates, key)
+
+    def imitate(self, state: State, logs: Trajectory, key: Array) -> tuple[State, Metrics]:
+        """Fill the store with the best of the logs, and fit to it."""
+        steps, count = Step.of(logs), len(logs.valid)
+        lengths = at_the_end(logs.next_percept.elapsed, logs.ends) * (logs.percept.elapsed == 0)
+        ranks = jnp.where(lengths > 0, steps.to_go, -jnp.inf)[:, 0]
+        time = jnp.arange(min(state.behaviour.spec.limit, count))[:, None]
+
+        def keep(store: EpisodeStore, start: Array) -> tuple[EpisodeStore, None]:
+            episode = take(steps, start + time, jnp.zeros(1, int))
+            return store.add(episode, lengths[start], ranks[start][None]), None
+
+        best = jax.lax.top_k(ranks, min(self.buffer_size, count))[1]
+        store, _ = jax.lax.scan(keep, state.store, best)
+        updates = self.log_updates(min(count, store.pages.size * PAGE), self.batch_size)
+        return self.fit(state._replace(store=store), logs, updates, key)

@@ -2,48 +2,134 @@
 
 from __future__ import annotations
 
+import importlib
+import os
 import sys
 from argparse import Namespace
+from collections.abc import Generator
 from typing import Any
 
-import upside
 from upside import api
 from upside.cli.flags import given, pairs
-from upside.core.options import EnvOptions, EvaluationOptions, Options
+from upside.core.errors import UsageError
+from upside.core.options import (
+    EnvOptions,
+    EvaluationOptions,
+    Options,
+    PlayOptions,
+    ResumeOptions,
+    WatchOptions,
+)
 from upside.core.protocols import Perception
+from upside.core.reports import Report, Sweep
 from upside.envs.source import load_object
-from upside.report.text import duration, printable, scores, verdict_text
+from upside.report.plots import sweep_png
+from upside.report.text import duration, printable, scores, sweep_text, verdict_text
 from upside.report.views import best_view
+from upside.run.agent import Agent, load
 from upside.run.check import inspect_environment
-from upside.run.trainer import training
+from upside.run.launch import resuming, training
+from upside.run.presets import read_preset
 from upside.run.verdict import cut_remark
-from upside.store.folder import unused_folder
+from upside.store.files import output_file, write_bytes
+from upside.store.folder import is_study, unused_folder
 
 Result = tuple[dict[str, Any], str]
 
 
-def train(arguments: Namespace) -> Result:
-    out = unused_folder(arguments.env, arguments.algo)
-    options = api.training_options(**{"out": out} | given(arguments, Options))
-    reports = training(arguments.env, arguments.algo, pairs(arguments.set, "--set"), options)
+def _agent(run: str, arguments: Namespace) -> Agent:
+    return load(run, encoder=arguments.encoder and load_object(arguments.encoder))
+
+
+def _followed(reports: Generator[Report, None, None], out: str | None) -> Result:
     run = api.follow(reports, best_view())
-    data = {"run": options.out, "steps": run.steps, "seconds": run.seconds} | run.verdict.to_json()
-    saved = f"Saved in {options.out}, after {run.steps:,} steps and {duration(run.seconds)}."
-    return data, f"\n{verdict_text(run.verdict)}\n{saved}"
+    data = {"run": out, "steps": run.steps, "seconds": run.seconds}
+    saved = f"Saved in {out}, after {run.steps:,} steps and {duration(run.seconds)}."
+    return data | (
+        run.verdict.to_json() if run.verdict else {}
+    ), f"\n{verdict_text(run.verdict)}\n{saved}"
+
+
+def train(arguments: Namespace) -> Result:
+    flags = api.with_objects(given(arguments, Options))
+    if arguments.seeds:
+        return _studies().train(arguments)
+    in_file = read_preset(flags["preset"]).get("algorithm") if "preset" in flags else None
+    name = arguments.env or flags.get("data", ""), arguments.algo or in_file or "ppo"
+    options = Options(**{"out": unused_folder(*name)} | flags)
+    return _followed(
+        training(arguments.env, arguments.algo, pairs(arguments.set, "--set"), options), options.out
+    )
+
+
+def _studies() -> Any:
+    return importlib.import_module("upside.cli.studies")  # SciPy's statistics are slow to import
+
+
+def resume(arguments: Namespace) -> Result:
+    if is_study(arguments.run):
+        return _studies().resume(arguments)
+    options = ResumeOptions(**api.with_objects(given(arguments, ResumeOptions)))
+    return _followed(resuming(arguments.run, arguments.env, options), arguments.run)
 
 
 def evaluate(arguments: Namespace) -> Result:
-    agent = upside.load(arguments.run, encoder=arguments.encoder and load_object(arguments.encoder))
-    result = api.evaluate(agent, arguments.env, **given(arguments, EvaluationOptions))
-    return result.to_json(), "\n".join([scores({"agent": result}), *cut_remark(result)])
+    agent, options = _agent(arguments.run, arguments), given(arguments, EvaluationOptions)
+    if not (arguments.sweep or arguments.asked or arguments.plot):
+        result = api.evaluate(agent, arguments.env, **options)
+        return result.to_json(), "\n".join([scores({"agent": result}), *cut_remark(result)])
+    if arguments.plot:
+        output_file(arguments.plot, ".png")
+    swept = api.sweep(
+        agent, arguments.env, of=arguments.sweep or "return", asked=arguments.asked, **options
+    )
+    plot = arguments.plot or os.path.join(agent.folder or ".", "sweep.png")
+    return swept.to_json(), f"{sweep_text(swept)}\n{_plotted(swept, plot)}"
+
+
+def _plotted(swept: Sweep, file: str) -> str:
+    try:
+        write_bytes(output_file(file, ".png"), sweep_png(swept))
+    except (UsageError, OSError) as error:  # no reason to lose the table
+        return f"No picture was saved: {error}"
+    return f"The plot is saved in {os.path.relpath(file)}."
+
+
+def record(arguments: Namespace) -> Result:
+    env, policy = (
+        (arguments.source, arguments.policy)
+        if arguments.policy
+        else (arguments.env, arguments.source)
+    )
+    if os.path.exists(policy):
+        policy = _agent(policy, arguments)
+    elif not arguments.policy:
+        raise UsageError(
+            f"there is no run at {policy}. With an environment, give --policy as well."
+        )
+    settings, options = pairs(arguments.set, "--set"), given(arguments, PlayOptions)
+    result = api.record(env, policy, arguments.out, settings=settings, **options)
+    saved = f"Saved {int(result.lengths.sum()):,} steps in {arguments.out}."
+    return {"out": arguments.out} | result.to_json(), f"{scores({'recorded': result})}\n{saved}"
+
+
+def watch(arguments: Namespace) -> Result:
+    options = given(arguments, WatchOptions)
+    result = api.watch(_agent(arguments.run, arguments), arguments.env, **options)
+    saved = f"\nSaved in {options['video']}." if "video" in options else ""
+    return result.to_json(), scores({"agent": result}) + saved
+
+
+def export(arguments: Namespace) -> Result:
+    agent = _agent(arguments.run, arguments)
+    steps = api.export(agent, arguments.onnx, arguments.env, **given(arguments, EnvOptions))
+    text = f"Saved {arguments.onnx}. It acted as the agent does in {steps:,} real steps."
+    return {"onnx": arguments.onnx, "checked_steps": steps}, text
 
 
 def check(arguments: Namespace) -> Result:
-    perception, options = (
-        Perception(**pairs(arguments.set, "--set")),
-        EnvOptions(**given(arguments, EnvOptions)),
-    )
-    data = {}
+    perception = Perception(**pairs(arguments.set, "--set"))
+    options, data = EnvOptions(**given(arguments, EnvOptions)), {}
     for name, data[name], text in inspect_environment(arguments.env, perception, options):
         label = name.replace("_seconds", " cost").replace("_", " ")
         print(

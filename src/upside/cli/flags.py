@@ -46,13 +46,16 @@ def shown(value: Any) -> str:
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)
 
 
-def add_flags(parser: Parser, options: type[Settings]) -> None:
+def add_flags(parser: Parser, options: type[Settings], without: tuple[str, ...] = ()) -> None:
     """Add a flag for each field. One that is not given stays out of the namespace."""
     inherited = {field.name for field in dataclasses.fields(options.__mro__[1])}
     for field in sorted(dataclasses.fields(options), key=lambda field: field.name in inherited):
+        if field.name in without:
+            continue
         kind, help = field_types(options)[field.name], field.metadata["help"]
         kind = (typing.get_args(kind) or (kind,))[0]
         how: dict[str, Any] = {"metavar": {int: "N", float: "X", str: "PATH"}.get(kind, "NAME")}
+        how["metavar"] = "ADDRESS" if field.name == "ray" else how["metavar"]
         if kind is bool:
             how = {
                 "action": "store_true" if field.default is False else argparse.BooleanOptionalAction
@@ -73,16 +76,18 @@ def given(arguments: argparse.Namespace, options: type[Settings]) -> dict[str, A
     }
     if "env_kwargs" in values:
         values["env_kwargs"] = keyword_arguments(values["env_kwargs"])
+    if "desired" in values:
+        values["desired"] = pairs(values["desired"], "--desired", as_typed=True)
     return values
 
 
-def pairs(items: Iterable[str], flag: str) -> dict[str, Any]:
+def pairs(items: Iterable[str], flag: str, as_typed: bool = False) -> dict[str, Any]:
     result = {}
     for item in items:
         name, equals, value = item.partition("=")
         if not (equals and name):
             raise UsageError(f"{flag} takes name=value, not {item!r}")
-        result[name.strip().replace("-", "_")] = value
+        result[name if as_typed else name.strip().replace("-", "_")] = value
     return result
 
 

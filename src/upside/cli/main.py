@@ -3,65 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import importlib
 import os
 import signal
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
-from typing import NoReturn
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
 
 import upside
-from upside.algorithms import CLASS_NAMES
-from upside.cli.flags import Parser, add_flags
-from upside.core.errors import UpsideError, UsageError, unknown
-from upside.core.options import EnvOptions, EvaluationOptions, Options
+from upside.cli.parsers import parsers
+from upside.core.errors import OutOfRange, UpsideError, UsageError, unknown
 from upside.store.files import to_json
-
-_ENV = "A Gymnasium id, module:id, or file.py:Name for a class, a factory or an id in that file."
-
-
-def parsers() -> tuple[Parser, dict[str, Parser]]:
-    """Return the main parser, and that of each command."""
-    top = Parser(prog="upside", description="Train an agent for a Gymnasium environment.")
-    top.epilog = "Start with: upside train CartPole-v1. Each command has its own --help."
-    top.add_argument("--version", action="store_true", help="Show the version.")
-    subparsers = top.add_subparsers(dest="command", metavar="COMMAND")
-
-    def command(name: str, summary: str) -> Parser:
-        return subparsers.add_parser(name, help=summary, description=summary)
-
-    def add_set(parser: Parser, help: str) -> None:
-        parser.add_argument(
-            "--set", nargs="+", action="extend", default=[], metavar="NAME=VALUE", help=help
-        )
-
-    train = command("train", "Train an agent, save the run and give a verdict.")
-    train.lists_settings = True
-    train.add_argument("env", metavar="ENV", help=_ENV)
-    train.add_argument(
-        "--algo", default="ppo", metavar="NAME", help=f"{', '.join(CLASS_NAMES)}. Default: ppo."
-    )
-    add_set(train, "Change the algorithm's settings.")
-    add_flags(train, Options)
-
-    evaluate = command("evaluate", "Score a saved agent on fresh episodes.")
-    evaluate.add_argument("run", metavar="RUN", help="A run's folder, or a policy file.")
-    evaluate.add_argument("--env", help=f"{_ENV} Default: the run's own.")
-    evaluate.add_argument(
-        "--encoder", metavar="NAME", help="The policy's own encoder: file.py:Name."
-    )
-    add_flags(evaluate, EvaluationOptions)
-
-    check = command("check", "Look an environment over, without training.")
-    check.add_argument("env", metavar="ENV", help=_ENV)
-    add_set(check, "Settings of perception, such as drop_keys.")
-    add_flags(check, EnvOptions)
-
-    for parser in subparsers.choices.values():
-        parser.add_argument(
-            "--json", action="store_true", help="Print the result as one JSON object."
-        )
-    return top, subparsers.choices
 
 
 @contextlib.contextmanager
@@ -77,6 +32,13 @@ def _stdout_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
+def _show_warning(otherwise: Callable[..., None], message: Any, *details: Any) -> None:
+    if isinstance(message, OutOfRange):
+        print(f"warning: {message}", file=sys.stderr)
+    else:
+        otherwise(message, *details)
+
+
 def _run(argv: Sequence[str]) -> None:
     top, commands = parsers()
     if argv and not argv[0].startswith("-") and argv[0] not in commands:
@@ -87,12 +49,19 @@ def _run(argv: Sequence[str]) -> None:
     if arguments.command is None:
         print(f"upside {upside.__version__}" if arguments.version else top.format_help().rstrip())
         return
-    from upside.cli import commands as implementations  # loads JAX
-
-    with _stdout_to_stderr() if arguments.json else contextlib.nullcontext():
+    # Only now is JAX loaded.
+    module = "studies" if arguments.command in ("compare", "tune", "report") else "commands"
+    implementations = importlib.import_module(f"upside.cli.{module}")
+    with (
+        _stdout_to_stderr() if arguments.json else contextlib.nullcontext(),
+        warnings.catch_warnings(),
+    ):
+        warnings.showwarning = functools.partial(_show_warning, warnings.showwarning)
         data, text = getattr(implementations, arguments.command)(arguments)
     if output := to_json(data) if arguments.json else text:
         print(output)
+    if data.get("problems"):
+        raise UpsideError("some runs have no score. The same command tries them again.")
 
 
 def run(argv: Sequence[str]) -> int:

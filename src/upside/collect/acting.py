@@ -65,7 +65,10 @@ def _board_act(structure: Any, spec: Spec, layout: np.dtype, population: bool) -
     return jax.jit(board_act)
 
 
-_carry_sizes: dict[Any, int] = {}
+@functools.lru_cache(maxsize=32)
+def _carry_size(structure: Any, shapes: tuple[Any, ...], population: bool) -> int:
+    arrays = [jax.ShapeDtypeStruct(*each) for each in shapes]
+    return carry_size(jax.tree.unflatten(structure, arrays), population)
 
 
 class BoardPolicy:
@@ -87,10 +90,8 @@ class BoardPolicy:
         function = _board_act(structure, spec, board.dtype, population)
         self._act = functools.partial(function, arrays, _on_device(sampling), board.bytes)
         self._action, self._continuous = board.action, bool(spec.dials)
-        shapes = structure, tuple(array.shape for array in arrays), population
-        if shapes not in _carry_sizes:
-            _carry_sizes[shapes] = carry_size(policy, population)
-        self.blank_carry = np.zeros((board.lanes, _carry_sizes[shapes]), np.float32)
+        size = _carry_size(structure, tuple((a.shape, a.dtype) for a in arrays), population)
+        self.blank_carry = np.zeros((board.lanes, size), np.float32)
 
     def __call__(self, carry: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Write the actions on the board. Return the carries that they used, and the next."""

@@ -176,7 +176,9 @@ class CompiledCollector:
             given = self.codec.actions.encode_mask(mask, jnp)
             flags = given | ~given.any()
         reward, elapsed = jnp.asarray(reward, jnp.float32), jnp.asarray(elapsed, jnp.int32)
-        return Percept(vector.astype(jnp.float32), tuple(images), flags, reward, elapsed)
+        return Percept(
+            vector.astype(jnp.float32), tuple(images), flags, reward, elapsed, jnp.zeros(0)
+        )
 
     def _begin(self, seeds: Array, carry_size: int) -> Lane:
         def begin(seed: Array) -> Lane:

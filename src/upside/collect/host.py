@@ -11,14 +11,16 @@ import numpy as np
 import psutil
 
 from upside.collect.acting import BoardPolicy
+from upside.collect.trail import Trail, retrace
+from upside.core.codec import Codec
 from upside.core.errors import UsageError
-from upside.core.experience import Episodes, Percept, Plan, Results, Steps, Trajectory
+from upside.core.experience import Episodes, Plan, Results, Steps, Trajectory
 from upside.core.protocols import Policy
-from upside.core.reports import Episode, Tally
+from upside.core.reports import Episode
 from upside.core.seeds import SeedStream
-from upside.core.spec import Spec
-from upside.envs.board import NO_SEED, fields_of, percept_of
+from upside.envs.board import NO_SEED, arrays_of, fields_of
 from upside.envs.pool import Lanes
+from upside.envs.transitions import aligned_zeros, copy_of, transitions
 
 _USUAL_LIMIT = 1024
 
@@ -26,18 +28,29 @@ _USUAL_LIMIT = 1024
 class HostCollector:
     """Plays policies on lanes. Episodes get their seeds by number, whichever lane plays them."""
 
-    def __init__(self, lanes: Lanes, spec: Spec) -> None:
-        self.lanes, self.spec = lanes, spec
-        self.tally = Tally()  # of training episodes
+    def __init__(self, lanes: Lanes, codec: Codec) -> None:
+        self.lanes, self.spec, self._actions = lanes, codec.spec, codec.actions
+        self.finished: list[Episode] = []  # in the latest `collect`
         self.acting_seconds = 0.0
-        self.numbers = np.arange(lanes.board.lanes)  # of each lane's next episode under `Steps`
-        self.carry = np.zeros((0, 0), np.float32)
-        self.under_way = False  # whether the lanes are in the midst of training episodes
+        self._numbers = np.arange(lanes.board.lanes)  # of each lane's next episode under `Steps`
+        self.trail = Trail.blank(self._numbers)
+        self.carry = self.trail.carry
+
+    def restore(self, trail: Trail) -> int:
+        """Go back to where a window ended, and return the episodes that had to be restarted."""
+        self._numbers, self.trail, self.carry = trail.numbers.copy(), trail, trail.carry
+        if not trail.board.size:
+            return 0
+        if not self.lanes.independent:
+            self.trail = Trail.blank(self._numbers)
+            return len(self._numbers)
+        return retrace(trail, self.lanes, self._actions)
 
     def collect(
         self, plan: Plan, policy: Policy, stream: SeedStream, iteration: int
     ) -> tuple[Any, int]:
         """Return the experience that a plan asks for, and the steps that it took."""
+        self.finished = []
         if isinstance(plan, Steps):
             window = self.window(policy, plan.length, stream)
             return window, int(window.valid.sum())
@@ -52,11 +65,10 @@ class HostCollector:
         """Step every lane `length` times, going on from where the last window stopped."""
         board = self.lanes.board
         act = BoardPolicy(policy, self.spec, board)
-        if not self.under_way:
+        if not self.trail.board.size:
             self._restart(act)
             self._deal(stream)
             self.lanes.advance()
-            self.under_way = True
         log = np.empty((length + 1, len(board.bytes)), np.uint8)
         carries = np.empty((length, *self.carry.shape), np.float32)
         log[0], endings = board.bytes, []
@@ -65,13 +77,15 @@ class HostCollector:
             carries[time_step], finished = self._tick(act)
             log[time_step + 1] = board.bytes
             if finished:
-                self.tally.add(finished)
+                self.finished += finished
                 lanes = [episode.lane for episode in finished]
-                endings.append((time_step, lanes, _take(board.final, lanes)))
+                endings.append((time_step, lanes, copy_of(board.final, lanes)))
 
-        window = _transitions(fields_of(log, board.dtype), carries, slice(None, -1), slice(1, None))
+        records = fields_of(log, board.dtype)
+        self.trail = self.trail.extended(log, records, self.carry, self._numbers)
+        window = transitions(records, carries, slice(None, -1), slice(1, None))
         for time_step, lanes, final in endings:
-            for array, rows in zip(_arrays(window.next_percept), _arrays(final), strict=True):
+            for array, rows in zip(arrays_of(window.next_percept), arrays_of(final), strict=True):
                 array[time_step, lanes] = rows
         return window
 
@@ -84,18 +98,18 @@ class HostCollector:
             log.append(board.bytes.copy())
             carries.append(carry)
             owners.append(jobs.copy())
-            self.tally.add(finished)
+            self.finished += finished
             if len(log) % 256 == 0:
                 _check_room(len(log), len(board.bytes))
         records = fields_of(np.stack(log), board.dtype)
         log.clear()
         tick, lane = np.nonzero(records["running"][:-1])
-        steps = _transitions(records, np.stack(carries)[1:], (tick, lane), (tick + 1, lane))
+        steps = transitions(records, np.stack(carries)[1:], (tick, lane), (tick + 1, lane))
         place = steps.percept.elapsed, np.stack(owners)[tick, lane]
         rows = self._padded_length(int(place[0].max()) + 1)
 
         def spread(array: np.ndarray) -> np.ndarray:
-            columns = _zeros((rows, len(seeds), *array.shape[1:]), array.dtype)
+            columns = aligned_zeros((rows, len(seeds), *array.shape[1:]), array.dtype)
             columns[place] = array
             return columns
 
@@ -108,7 +122,7 @@ class HostCollector:
         totals, lengths = np.zeros(count), np.zeros(count, np.int32)
         sums, lane_sums = (np.zeros((2, n, self.spec.vector_size)) for n in (count, board.lanes))
         for jobs, _, finished in self._play(act, seeds, members):
-            self.tally.add(finished)
+            self.finished += finished
             for lane, total, length, *_ in finished:
                 job = jobs[lane]
                 totals[job], lengths[job], sums[:, job] = total, length, lane_sums[:, lane]
@@ -148,15 +162,15 @@ class HostCollector:
 
     def _restart(self, act: BoardPolicy) -> None:
         self.lanes.restart()
-        self.carry, self.under_way = act.blank_carry, False
+        self.carry, self.trail = act.blank_carry, Trail.blank(self._numbers)
 
     def _deal(self, stream: SeedStream) -> None:
         """Give each lane that has used its next seed another."""
         next_seed = self.lanes.board.next_seed
         if next_seed[next_seed.argmin()] == NO_SEED:
             used = next_seed == NO_SEED
-            next_seed[used] = stream.at(self.numbers[used])
-            self.numbers[used] += len(used)
+            next_seed[used] = stream.at(self._numbers[used])
+            self._numbers[used] += len(used)
 
     def _tick(self, act: BoardPolicy) -> tuple[np.ndarray, list[Episode]]:
         """Act and step once. Return the carries that were acted with, and what finished."""
@@ -182,50 +196,3 @@ def _check_room(steps: int, step_bytes: int) -> None:
             f"whole episodes of over {steps:,} steps do not fit in memory. Lower n_episodes or "
             "max_episode_steps, shrink the images with resize, or use ppo."
         )
-
-
-def _arrays(percept: Percept) -> tuple[np.ndarray, ...]:
-    return percept.vector, *percept.images, *percept[2:]
-
-
-def _take(percept: Percept, index: Any) -> Percept:
-    vector, images, *rest = percept
-    return Percept(
-        _own(vector[index]),
-        tuple(_own(image[index]) for image in images),
-        *(_own(a[index]) for a in rest),
-    )
-
-
-def _zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Allocate on a 64-byte boundary, where JAX reads in place and untouched pages stay free."""
-    size = int(np.prod(shape)) * dtype.itemsize
-    block = np.zeros(size + 64, np.uint8)
-    start = -block.ctypes.data % 64
-    return block[start : start + size].view(dtype).reshape(shape)
-
-
-def _own(array: np.ndarray) -> np.ndarray:
-    """Return a contiguous copy."""
-    if array.nbytes < 2**16:
-        return array.copy()
-    copy = _zeros(array.shape, array.dtype)
-    copy[...] = array
-    return copy
-
-
-def _transitions(
-    records: dict[str, np.ndarray], carries: np.ndarray, before: Any, after: Any
-) -> Trajectory:
-    """Read transitions from logged boards: each leads from one record to the next."""
-    percepts = percept_of(records)
-    return Trajectory(
-        percept=_take(percepts, before),
-        carry=carries if isinstance(before, slice) else carries[before],
-        action=_own(records["action"][after]),
-        reward=_own(records["learning_reward"][after]),
-        terminated=_own(records["terminated"][after]),
-        truncated=_own(records["truncated"][after]),
-        valid=_own(records["running"][before]),
-        next_percept=_take(percepts, after),
-    )

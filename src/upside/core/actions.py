@@ -11,8 +11,8 @@ from gymnasium import Space, spaces
 
 from upside.core.errors import UsageError
 from upside.core.experience import Tensor
-from upside.core.observations import BadValue
-from upside.core.spaces import assemble, leaves
+from upside.core.observations import BadValue, read
+from upside.core.spaces import assemble, field_name, leaves
 from upside.core.spec import Path
 
 
@@ -27,6 +27,14 @@ class _Choices:
 
     def decode(self, indices: Tensor, xp: ModuleType) -> Tensor:
         return indices.astype(int) + self.start
+
+    def encode(self, value: np.ndarray) -> np.ndarray | None:
+        indices = (value - self.start).ravel()
+        return (
+            indices
+            if ((indices >= 0) & (indices < self.counts) & (indices % 1 == 0)).all()
+            else None
+        )
 
     def legal(self, mask: Any, xp: ModuleType) -> Tensor:
         """Flatten this leaf's mask, given in the form that its `sample` method takes."""
@@ -61,6 +69,12 @@ class _Dials:
         value = self._centre + self.reach * dials
         value = xp.round(value) if self._whole else value
         return xp.minimum(xp.maximum(value, self._low), self._high)
+
+    def encode(self, value: np.ndarray) -> np.ndarray | None:
+        """A value past a bound counts as that bound, as it does in most environments."""
+        inside = value.clip(self._low, self._high) - self._centre
+        dials = inside / np.where(self.reach > 0, self.reach, 1)
+        return dials.ravel() if np.isfinite(value).all() else None
 
 
 def _flatten(mask: Any, xp: ModuleType) -> Tensor:
@@ -98,8 +112,9 @@ class ActionCodec:
             places[leaf] = slice(start, start + leaf.size)
             start += leaf.size
         self._leaves = [(leaf, places[leaf]) for leaf in found.values()]
+        self._paths = list(found)
 
-    def _decode_leaves(self, encoded: Tensor, xp: ModuleType) -> list[Tensor]:
+    def decode_leaves(self, encoded: Tensor, xp: ModuleType) -> list[Tensor]:
         values = []
         for leaf, place in self._leaves:
             shaped = encoded[..., place].reshape(encoded.shape[:-1] + leaf.space.shape)
@@ -111,7 +126,7 @@ class ActionCodec:
 
     def decode(self, encoded: Tensor, xp: ModuleType = np) -> Any:
         """Return the nested action, each leaf an array with the leading axes of `encoded`."""
-        return assemble(self.space, iter(self._decode_leaves(encoded, xp)).__next__)
+        return assemble(self.space, iter(self.decode_leaves(encoded, xp)).__next__)
 
     def members(self, encoded: np.ndarray) -> list[Any]:
         """Return a member of the space for each row. No two share any memory."""
@@ -122,13 +137,25 @@ class ActionCodec:
             values.tolist()
             if isinstance(leaf.space, spaces.Discrete)
             else [values[row, ...] for row in range(len(values))]
-            for (leaf, _), values in zip(
-                self._leaves, self._decode_leaves(encoded, np), strict=True
-            )
+            for (leaf, _), values in zip(self._leaves, self.decode_leaves(encoded, np), strict=True)
         ]
         if not isinstance(self.space, spaces.Dict | spaces.Tuple):
             return columns[0]
         return [assemble(self.space, iter(row).__next__) for row in zip(*columns, strict=True)]
+
+    def encode(self, action: Any) -> np.ndarray:
+        """Invert `members`, for one action."""
+        encoded = np.empty(len(self.choices) + len(self.bounded), np.float32)
+        for path, (leaf, place) in zip(self._paths, self._leaves, strict=True):
+            value = read(action, path, leaf.space.shape, np, "action")
+            if (values := leaf.encode(value)) is None:
+                raise BadValue(f"an {field_name('action', path)} of {value}, outside {leaf.space}")
+            encoded[place] = values
+        return encoded
+
+    def options_of(self, encoded: np.ndarray) -> np.ndarray:
+        """Return the places in a mask of the options that an action takes."""
+        return self._starts[: len(self.choices)] + encoded[: len(self.choices)].astype(int)
 
     def encode_mask(self, mask: Any, xp: ModuleType = np) -> Tensor:
         """Return a flag for each option, from a flat mask or one nested like the action."""
@@ -168,8 +195,7 @@ class ActionCodec:
 
     def allows(self, flags: np.ndarray, encoded: np.ndarray) -> bool:
         """Whether a mask allows an action."""
-        indices = encoded[: len(self.choices)].astype(int)
-        return not self.choices or bool(flags[self._starts + indices].all())
+        return bool(flags[self.options_of(encoded)].all())
 
     def sample(self, flags: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Draw an encoded legal action uniformly."""

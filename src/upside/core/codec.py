@@ -53,6 +53,7 @@ class Codec:
     perception: Perception = field(default_factory=Perception)
     limit: int = DEFAULT_LIMIT  # in the environment's own steps
     delay_rewards: bool = False
+    figures: tuple[str, ...] = ()
     mask_source: str | None = None
     origin: tuple[float, ...] = ()
     unit: tuple[float, ...] = ()
@@ -74,6 +75,7 @@ class Codec:
             self.actions.choices,
             self.actions.bounded,
             limit=-(-self.limit // self.perception.action_repeat),
+            figures=self.figures,
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -91,8 +93,7 @@ class Codec:
             "observation_space": spaces.from_json(data["observation_space"]),
             "action_space": spaces.from_json(data["action_space"]),
             "perception": Perception(**data["perception"]),
-            "origin": tuple(data["origin"]),
-            "unit": tuple(data["unit"]),
+            **{name: tuple(data[name]) for name in ("figures", "origin", "unit")},
             "rewards": RewardScale(**data["rewards"]),
         }
         return cls(**data | rebuilt)

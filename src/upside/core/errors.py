@@ -16,6 +16,10 @@ class UsageError(UpsideError, ValueError):
     """Something that was asked for cannot be done as given."""
 
 
+class Damaged(UsageError):
+    """A file of ours cannot be understood."""
+
+
 class EnvironmentFault(UpsideError, RuntimeError):
     """The environment raised, died, or broke Gymnasium's contract."""
 
@@ -25,6 +29,10 @@ class Diverged(UpsideError, FloatingPointError):
 
     def __str__(self) -> str:
         return "learning diverged: the network's numbers are not finite. Lower the learning_rate."
+
+
+class OutOfRange(UserWarning):
+    """An agent was asked for something outside what it has seen."""
 
 
 def unknown(kind: str, name: str, known: Iterable[str], otherwise: str = "") -> UsageError:

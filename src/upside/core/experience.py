@@ -16,6 +16,7 @@ class Percept(NamedTuple):
     mask: Tensor  # true for each legal option
     reward: Tensor  # of the previous step, in the environment's own units
     elapsed: Tensor  # steps so far in this episode
+    figures: Tensor = ()  # where each figure from `info` that can be ordered stands so far
 
 
 class Trajectory(NamedTuple):
@@ -29,6 +30,11 @@ class Trajectory(NamedTuple):
     truncated: Tensor  # false where terminated
     valid: Tensor
     next_percept: Percept  # from before any reset
+
+    @property
+    def ends(self) -> Tensor:
+        """Flag the steps after which nothing of the same episode follows."""
+        return self.terminated | self.truncated | ~self.valid
 
 
 class Results(NamedTuple):

@@ -20,26 +20,27 @@ class BadValue(UsageError):
     """A value does not fit its space. The message is a noun phrase that names the value."""
 
 
-def read(value: Any, path: Path, shape: tuple[int, ...], xp: ModuleType) -> Tensor:
-    """Fetch one leaf of an observation by key, as an array of the declared shape."""
+def read(
+    value: Any, path: Path, shape: tuple[int, ...], xp: ModuleType, root: str = "observation"
+) -> Tensor:
+    """Fetch one leaf of a nested value by key, as an array of the declared shape."""
     try:
         for key in path:
             value = value[key]
     except (KeyError, IndexError, TypeError):
-        raise BadValue(f"an observation without {field_name('', path)}") from None
+        raise BadValue(f"an {root} without {field_name('', path)}") from None
     try:
         array = xp.asarray(value)
     except (TypeError, ValueError):
         array = np.asarray(None)
     if array.dtype.kind not in "fiub":
-        raise BadValue(f"an {field_name('observation', path)} that is not numeric: {value!r:.60}")
+        raise BadValue(f"an {field_name(root, path)} that is not numeric: {value!r:.60}")
     if array.shape == shape:
         return array
     if array.size == 1 == np.prod(shape):
         return array.reshape(shape)
     raise BadValue(
-        f"an {field_name('observation', path)} of shape {array.shape}, "
-        f"where its space has shape {shape}"
+        f"an {field_name(root, path)} of shape {array.shape}, where its space has shape {shape}"
     )
 
 

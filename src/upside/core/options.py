@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
+from upside.core.commands import Command
 from upside.core.settings import Settings, setting
+
+_RAY = "The address of a Ray cluster to spread the work over."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,11 +30,14 @@ class Options(EnvOptions):
     """Everything about a run but the environment and the algorithm."""
 
     steps: int | None = setting(
-        None, "Environment steps to train for. Default: the preset's or the algorithm's.", least=1
+        None, "Environment steps to train for. Default: the preset's or the algorithm's.", least=0
     )
+    seconds: float | None = setting(None, "Train for this long, in place of steps.", above=0)
     seed: int = setting(0, "The same seed gives the same run.", least=0, most=2**32 - 1)
     out: str | None = setting(None, "A new folder for the run.")
     until: float | None = setting(None, "Stop once evaluation confirms this mean return.")
+    data: str | None = setting(None, "Logs to learn from first: a Minari dataset or a CSV file.")
+    preset: str | None = setting(None, "A file of settings, such as tune writes.")
     delay_rewards: bool = setting(False, "Pay each episode's whole return on its last step.")
     compiled: bool = setting(True, "Train on a compiled copy of the environment if there is one.")
     baseline: Callable[..., Any] | None = setting(
@@ -41,16 +47,60 @@ class Options(EnvOptions):
         None, "Episodes for the final score. Default: 100, fewer if they are slow.", least=2
     )
     tensorboard: bool = setting(False, "Also write the metrics for TensorBoard.")
+    device: Literal["auto", "cpu", "gpu"] = setting("auto", "Where to learn: auto, cpu or gpu.")
+    ray: str | None = setting(None, _RAY)
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluationOptions(EnvOptions):
-    """How to score an agent."""
+class StudyOptions(Options):
+    """The options that the runs of a comparison share. `seed` is the first of its seeds."""
+
+    seeds: int = setting(5, "Runs of each algorithm, from --seed up.", least=1, most=10_000)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuneOptions(Options):
+    """The budget of a search. `steps` or `seconds` is that of each trial."""
+
+    trials: int | None = setting(
+        None, "Trials in all. Default: 30, unless minutes is given.", least=1
+    )
+    minutes: float | None = setting(None, "Start no trial after this long.", above=0)
+    seeds: int = setting(
+        3, "Fresh seeds on which the winner meets the defaults.", least=2, most=10_000
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResumeOptions(EnvOptions):
+    """What can be given when a run goes on."""
+
+    steps: int | None = setting(None, "A new total of steps, to extend the run.", least=1)
+    encoder: Callable[..., Any] | None = setting(None, "The policy's own encoder: file.py:Name.")
+    baseline: Callable[..., Any] | None = setting(None, "Your own rule, to score beside the agent.")
+    ray: str | None = setting(None, _RAY)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlayOptions(Command, EnvOptions):
+    """Which episodes an agent plays, and under what command."""
 
     episodes: int = setting(100, "Episodes to play.", least=1, most=10_000_000)
-    seed: int = setting(0, "Chooses the episodes. None is ever used in training.", least=0)
-    desired_return: float | None = setting(None, "The return that a UDRL agent is asked for.")
-    horizon: int | None = setting(None, "The steps that a UDRL agent is given for it.", least=1)
+    seed: int = setting(0, "Chooses the episodes.", least=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WatchOptions(PlayOptions):
+    """How to show an agent."""
+
+    episodes: int = setting(3, "Episodes to play.", least=1, most=10_000)
+    video: str | None = setting(None, "Write this MP4 or GIF file, in place of opening a window.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationOptions(PlayOptions):
+    """How to score an agent. None of its episodes is ever used in training."""
+
     deterministic: bool | None = setting(
         None, "Take the likeliest action, or sample. Default: as the agent does."
     )

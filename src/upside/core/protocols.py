@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, Self, TypeVar
 
 from upside.core.errors import UsageError
-from upside.core.experience import Clock, Percept, Plan, Tensor
+from upside.core.experience import Clock, Percept, Plan, Tensor, Trajectory
 from upside.core.settings import Settings, setting
 from upside.core.spec import Spec
 
@@ -70,7 +70,12 @@ class Perception(Settings):
     @property
     def spans_steps(self) -> bool:
         """Whether this joins steps together, which only the host collector does."""
-        return self.frame_stack > 1 or self.action_repeat > 1
+        return self.frame_stack > 1 or self.action_repeat > 1 or bool(self.figures)
+
+    @property
+    def figures(self) -> tuple[str, ...]:
+        """The figures from `info` that the policy follows through an episode."""
+        return ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,6 +106,10 @@ class Algorithm(Perception, ABC, Generic[State]):
     def within(self, steps: int) -> Self:
         """Return settings that learn the same in this many steps, and may need less memory."""
         return self
+
+    def enlarged(self, state: State, spec: Spec) -> State:
+        """Return a state that was made `within` fewer steps, with the room of these settings."""
+        return state
 
     @abstractmethod
     def plan(self, spec: Spec) -> Plan:
@@ -133,3 +142,18 @@ class NeuralAlgorithm(Algorithm[State]):
     activation: Activation = setting("tanh", "Activation of the hidden layers.")
     normalize: bool = setting(True, "Standardise observations by their running statistics.")
     encoder: Callable[..., Any] | None = setting(None, "Your own Equinox encoder: file.py:Name.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Imitator(NeuralAlgorithm[State]):
+    """An algorithm that can start from logged episodes."""
+
+    log_epochs: int = setting(30, "Passes over the logs, if data is given.", least=1)
+
+    def log_updates(self, steps: int, batch_size: int) -> int:
+        """Return the gradient steps for logs of this size. Even a few rows need hundreds."""
+        return self.log_epochs * max(steps // batch_size, 16)
+
+    @abstractmethod
+    def imitate(self, state: State, logs: Trajectory, key: Tensor) -> tuple[State, Metrics]:
+        """Learn from whole episodes, which lie one after another in a single lane."""

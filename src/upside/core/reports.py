@@ -61,15 +61,41 @@ class Evaluation:
 
     returns: np.ndarray
     lengths: np.ndarray
-    figures: dict[str, float] = field(default_factory=dict)  # each a mean over the episodes
+    by_episode: dict[str, np.ndarray] = field(default_factory=dict)  # figures; NaN where absent
     cut: int = 0  # episodes that met the default time limit
 
     @classmethod
     def of(cls, episodes: list[Episode]) -> Evaluation:
-        tally = Tally().add(episodes)
         returns = np.array([episode.total for episode in episodes])
         lengths = np.array([episode.length for episode in episodes])
-        return cls(returns, lengths, tally.figure_means(), tally.cut)
+        names = dict.fromkeys(name for episode in episodes for name in episode.figures)
+        figures = {
+            name: np.array([e.figures.get(name, np.nan) for e in episodes]) for name in names
+        }
+        return cls(returns, lengths, figures, sum(episode.cut for episode in episodes))
+
+    def __add__(self, other: Evaluation) -> Evaluation:
+        """Put two lots of episodes together."""
+        figures = {
+            name: np.concatenate(
+                [e.by_episode.get(name, e.returns * np.nan) for e in (self, other)]
+            )
+            for name in self.by_episode | other.by_episode
+        }
+        returns, lengths = (
+            np.append(self.returns, other.returns),
+            np.append(self.lengths, other.lengths),
+        )
+        return Evaluation(returns, lengths, figures, self.cut + other.cut)
+
+    @property
+    def figures(self) -> dict[str, float]:
+        """The mean of each figure from `info`, over the episodes that had it."""
+        present = {name: values[~np.isnan(values)] for name, values in self.by_episode.items()}
+        return {
+            name: float(values.mean()) if values.size else np.nan
+            for name, values in present.items()
+        }
 
     @property
     def mean(self) -> float:
@@ -85,11 +111,11 @@ class Evaluation:
         half = margin(self.returns)
         return self.mean - half, self.mean + half
 
-    def beats(self, other: Evaluation) -> bool:
-        """Whether this mean is the higher with 95% confidence, on the episodes that both played."""
+    def beats(self, other: Evaluation, confidence: float = 0.95) -> bool:
+        """Whether this mean is clearly the higher, on the episodes that both played."""
         shared = min(len(self.returns), len(other.returns))
         gains = self.returns[:shared] - other.returns[:shared]
-        return float(gains.mean()) > margin(gains)
+        return float(gains.mean()) > margin(gains, confidence)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -101,6 +127,37 @@ class Evaluation:
             "lengths": self.lengths.tolist(),
             "figures": self.figures,
             "cut": self.cut,
+        }
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """What an agent obtained for each of a series of orders."""
+
+    name: str  # "return", or a figure from `info`
+    asked: list[float]
+    evaluations: list[Evaluation]
+
+    @property
+    def obtained(self) -> np.ndarray:
+        """A row for each order, and a column for each episode."""
+        return np.array(
+            [
+                e.returns if self.name == "return" else e.by_episode[self.name]
+                for e in self.evaluations
+            ]
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        obtained, asked = self.obtained, np.array(self.asked)
+        return {
+            "name": self.name,
+            "asked": self.asked,
+            "means": obtained.mean(1).tolist(),
+            "median_misses": np.median(abs(obtained - asked[:, None]), axis=1).tolist(),
+            "mean_miss": float(abs(obtained.mean(1) - asked).mean()),
+            "mean_returns": [each.mean for each in self.evaluations],
+            "obtained": obtained.tolist(),
         }
 
 
@@ -126,6 +183,7 @@ class Started:
     budget: int
     collector: str  # in words
     out: str | None
+    seconds: float | None = None  # where the budget is given in time
 
 
 @dataclass(frozen=True)
@@ -139,12 +197,13 @@ class Progress:
     seconds: float
     mean_return: float | None  # of recent training episodes
     phases: dict[str, float]  # seconds spent on each kind of work
+    budget: int  # in steps; an estimate where it is given in time
 
 
 @dataclass(frozen=True)
 class Finished:
     agent: Any
-    verdict: Verdict
+    verdict: Verdict | None  # None without an environment
     steps: int
     seconds: float
 

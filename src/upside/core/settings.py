@@ -71,6 +71,8 @@ def describe(kind: Any) -> str:
         return " or ".join(map(describe, arguments))
     if origin is tuple:
         return f"a comma-separated list, each {describe(arguments[0])}"
+    if origin is dict and arguments[1] is float:
+        return "a mapping to finite numbers"
     words = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
     return (words | {dict: "a mapping", type(None): "none"}).get(origin or kind, "a class")
 
@@ -96,6 +98,8 @@ def _convert(value: Any, kind: Any) -> Any:
         return int(value) if kind is int and isinstance(value, int) else kind(number)
     if kind is str:
         return os.fspath(value)
+    if origin is dict and arguments[1] is float:
+        return {name: _convert(item, float) for name, item in dict(value).items()}
     if not (isinstance(value, Mapping) if origin is dict else callable(value)):
         raise TypeError(value)
     return value

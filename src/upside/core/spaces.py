@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,15 @@ def assemble(space: Any, leaf: Callable[[], Any]) -> Any:
     return leaf()
 
 
+def row_of(batch: Any, index: int) -> Any:
+    """Take one member from a nested batch."""
+    if isinstance(batch, Mapping):
+        return {key: row_of(value, index) for key, value in batch.items()}
+    if isinstance(batch, tuple) and not isinstance(batch[0], str):
+        return tuple(row_of(value, index) for value in batch)
+    return batch[index]
+
+
 def without(space: Space[Any], keys: tuple[str, ...]) -> Space[Any]:
     """Return the space less the named Dict entries, at any depth."""
     seen: set[str] = set()
@@ -68,6 +77,18 @@ def without(space: Space[Any], keys: tuple[str, ...]) -> Space[Any]:
     for key in set(keys) - seen:
         raise unknown("observation key", key, sorted(seen), "" if seen else "It has no keys.")
     return pruned
+
+
+def lies_within(inner: Any, outer: Any) -> bool:
+    """Whether two spaces are the same, or Boxes of which the first has narrower bounds."""
+    if (
+        isinstance(inner, spaces.Box)
+        and isinstance(outer, spaces.Box)
+        and inner.shape == outer.shape
+    ):
+        fits = (inner.low >= outer.low) & (inner.high <= outer.high)
+        return bool(fits.all()) and np.can_cast(inner.dtype, outer.dtype)
+    return to_json(inner) == to_json(outer)
 
 
 def to_json(space: Any) -> dict[str, Any]:

@@ -38,6 +38,7 @@ class Spec:
     choices: tuple[int, ...]  # the number of options of each discrete component
     bounded: tuple[bool, ...]  # for each dial, whether both of its ends are finite
     limit: int  # no episode is longer
+    figures: tuple[str, ...] = ()  # from `info`, as "name/sum", "name/mean" or "name/last"
 
     @property
     def numbers(self) -> int:

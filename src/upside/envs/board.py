@@ -19,6 +19,7 @@ def _percept_fields(spec: Spec, lanes: int) -> list[tuple[str, Any, tuple[int, .
         ("mask", bool, (lanes, spec.options)),
         ("reward", np.float32, (lanes,)),
         ("elapsed", np.int32, (lanes,)),
+        ("figures", np.float32, (lanes, len(spec.figures))),
     ]
 
 
@@ -32,9 +33,13 @@ def fields_of(memory: Tensor, layout: np.dtype) -> dict[str, Tensor]:
     }
 
 
+def arrays_of(percept: Percept) -> tuple[np.ndarray, ...]:
+    return percept.vector, *percept.images, *percept[2:]
+
+
 def percept_of(fields: dict[str, Tensor]) -> Percept:
     images = tuple(array for name, array in fields.items() if name.startswith("image"))
-    return Percept(fields["vector"], images, fields["mask"], fields["reward"], fields["elapsed"])
+    return Percept(fields["vector"], images, *(fields[name] for name in Percept._fields[2:]))
 
 
 class Board:
@@ -56,6 +61,14 @@ class Board:
         self.terminated, self.truncated = record["terminated"], record["truncated"]
         self.running, self.seed = record["running"], record["seed"]
         self.next_seed, self.member = record["next_seed"], record["member"]
+        self.seeded = record["seeded"]  # false where the environment's own chance ran on instead
+
+    @property
+    def written(self) -> list[np.ndarray]:
+        """The arrays that lanes write to."""
+        percepts = *arrays_of(self.percept), *arrays_of(self.final)
+        flags = self.terminated, self.truncated, self.running, self.seeded
+        return [*percepts, *flags, self.learning_reward, self.seed, self.next_seed]
 
     def clear(self) -> None:
         self.running[:], self.next_seed[:] = False, NO_SEED
@@ -71,6 +84,6 @@ class Board:
             ("action", np.float32, (lanes, spec.action_size)),
             ("learning_reward", np.float32, (lanes,)),
             *((name, np.int32, (lanes,)) for name in ("seed", "next_seed", "member")),
-            *((name, bool, (lanes,)) for name in ("terminated", "truncated", "running")),
+            *((name, bool, (lanes,)) for name in ("terminated", "truncated", "running", "seeded")),
         ]
         return np.dtype(fields, align=True), np.dtype(_percept_fields(spec, lanes), align=True)

@@ -21,21 +21,22 @@ from upside.envs.probe import fingerprint
 
 # A fresh interpreter: forking is unsafe once JAX runs, and `multiprocessing` would run the user's
 # script again.
-_PROGRAM = "import sys; sys.path[:] = sys.argv[3:]; from upside.envs.worker import main; main()"
+_PROGRAM = "import sys; sys.path[:] = sys.argv[3:]; from {} import main; main()"
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
 class Worker:
-    def __init__(self) -> None:
+    def __init__(self, module: str, variables: dict[str, str]) -> None:
+        """Start `main` of a module, with these additions to its environment variables."""
         ours, theirs = socket.socketpair()
         with theirs:
             arguments = [str(theirs.fileno()), str(os.getpid()), *map(str, sys.path)]
             self.process = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM, *arguments],
+                [sys.executable, "-c", _PROGRAM.format(module), *arguments],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the trainer to handle
-                env=_ONE_THREAD | dict(os.environ) | {"JAX_PLATFORMS": "cpu"},
+                env=_ONE_THREAD | dict(os.environ) | variables,
             )
         self._channel = Channel(ours, lambda: self.process.poll() is None)
 
@@ -65,6 +66,12 @@ class Worker:
     def close(self, patience: float) -> None:
         """Let the worker close its environments, then end whatever is left of its group."""
         self._channel.socket.close()
+        self.wait(patience)
+
+    def interrupt(self) -> None:
+        self.process.send_signal(signal.SIGINT)
+
+    def wait(self, patience: float) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(patience)
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -89,7 +96,9 @@ class Crew:
             except Exception as error:
                 self.refusal = f"it cannot be sent to another process ({error})"
             else:
-                self._workers = [Worker() for _ in range(count)]
+                self._workers = [
+                    Worker("upside.envs.worker", {"JAX_PLATFORMS": "cpu"}) for _ in range(count)
+                ]
 
     def __len__(self) -> int:
         return len(self._workers)

@@ -57,6 +57,8 @@ def describe(env: Any, perception: Perception, limit: int | None, delay_rewards:
     seen = Perception(**{name: getattr(perception, name) for name in Perception().values()})
     observations = without(_space(env, "observation_space"), seen.drop_keys)
     limit = limit or _declared_limit(env) or DEFAULT_LIMIT
-    codec = Codec(observations, _space(env, "action_space"), seen, limit, delay_rewards)
+    codec = Codec(
+        observations, _space(env, "action_space"), seen, limit, delay_rewards, perception.figures
+    )
     _ = codec.spec  # walks both spaces
     return codec

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from upside.core.codec import MASK_KEY
+from upside.core.observations import BadValue, not_finite
 
 _NUMBERS = (float, int, np.floating, np.integer, np.bool_)
 
@@ -32,6 +34,22 @@ class Figures:
                 self._entries[name] = [number, 1, number]
             else:
                 entry[:] = entry[0] + number, entry[1] + 1, number
+
+    def so_far(self, figures: tuple[str, ...], over: bool = False) -> list[float]:
+        """Return where these figures stand. One that has not come yet is 0 until the end."""
+        values = []
+        for figure in figures:
+            name, _, kind = figure.rpartition("/")
+            if over and name not in self._entries:
+                known = ", ".join(map(str, self._entries)) or "none"
+                raise BadValue(
+                    f"no number {name!r} in info during a whole episode (it had: {known})"
+                )
+            total, count, last = self._entries.get(name, (0.0, 1, 0.0))
+            values.append(total if kind == "sum" else total / count if kind == "mean" else last)
+            if not math.isfinite(values[-1]):
+                raise BadValue(f"{not_finite(values[-1])} info[{name!r}]")
+        return values
 
     def summary(self) -> dict[str, float]:
         summary: dict[str, float] = {}

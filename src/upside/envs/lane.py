@@ -13,11 +13,12 @@ from upside.core.errors import EnvironmentFault
 from upside.core.observations import BadValue, not_finite
 from upside.core.reports import Episode
 from upside.core.sensor import Sensor, find_mask
-from upside.envs.board import NO_SEED, Board
+from upside.envs.board import NO_SEED, Board, arrays_of
 from upside.envs.figures import Figures
 
 _NUMBERS = (float, int, np.floating, np.integer)
 _FLAGS = (bool, np.bool_)
+_STEPS_BETWEEN_SLOW_SEEDINGS = 10_000
 
 
 def env_name(env: Any) -> str:
@@ -93,6 +94,7 @@ class Lane:
         self.sensor.see(observation, first=True)
         board, index = self.board, self.index
         board.percept.reward[index] = board.percept.elapsed[index] = 0
+        board.percept.figures[index] = 0
         board.seed[index], board.next_seed[index], board.running[index] = seed, NO_SEED, True
 
     def absorb(self, result: Any) -> bool:
@@ -106,7 +108,7 @@ class Lane:
             truncated = _scalar(truncated, "truncated flag")
         terminated, truncated = bool(terminated), bool(truncated)
         self._cut = self.steps >= self.codec.limit and not (terminated or truncated)
-        self._terminated, self._over = terminated, terminated or truncated or self._cut
+        self.terminated, self._over = terminated, terminated or truncated or self._cut
         self._unpaid += reward
         if info:
             self._figures.add(info)
@@ -117,7 +119,7 @@ class Lane:
         """Write the outcome of one action, and return the episode if that finished it."""
         board, index, codec = self.board, self.index, self.codec
         self.sensor.see(self.observation, first=False)
-        reward, terminated, self._unpaid = self._unpaid, self._terminated, 0.0
+        reward, terminated, self._unpaid = self._unpaid, self.terminated, 0.0
         self.reward = reward
         self._total += reward
         self._decisions += 1
@@ -127,16 +129,14 @@ class Lane:
         self._rewards[index] = self._learning_rewards[index] = reward
         if self._rescales:
             self._learning_rewards[index] = codec.rewards(reward, self._decisions, terminated)
+        if codec.figures:
+            board.percept.figures[index] = self._figures.so_far(codec.figures, self._over)
         self._terminations[index] = terminated
         self._truncations[index] = self._over and not terminated
         if not self._over:
             return None
         board.running[index] = False
-        vector, images, *rest = board.percept
-        last_vector, last_images, *last_rest = board.final
-        for last, now in zip(
-            (last_vector, *last_images, *last_rest), (vector, *images, *rest), strict=True
-        ):
+        for last, now in zip(arrays_of(board.final), arrays_of(board.percept), strict=True):
             last[index] = now[index]
         cut = self._cut and codec.limit == DEFAULT_LIMIT
         return Episode(index, self._total, self._decisions, cut, self._figures.summary())
@@ -151,7 +151,7 @@ class Lane:
         hinted = info or self.mask_method or self.mask_source or isinstance(observation, dict)
         if hinted and self.sensor.mask.size:
             # After a true ending nothing is chosen, and the method may not expect to be asked.
-            method = None if over and self._terminated else self.mask_method
+            method = None if over and self.terminated else self.mask_method
             mask, source = find_mask(observation, info, method)
             self.sensor.allow(mask, over)
             self.mask_source = source or self.mask_source
@@ -164,15 +164,26 @@ class EnvLane(Lane):
         super().__init__(index, codec, board)
         self._make, self._repeats = make, range(codec.perception.action_repeat - 1)
         self.env: Any = None
+        self._seeds_slowly, self._unseeded_steps = False, 0
 
-    def reset(self, seed: int) -> None:
+    def reset(self, seed: int, following_on: bool = False) -> None:
+        """Start an episode. Seeding reloads an Atari game, so one that follows on mostly skips it."""
         if self.env is None:
             self.env = self._make()
+            self._seeds_slowly = hasattr(self.env.unwrapped, "ale")
             if self.env.has_wrapper_attr("action_masks"):
                 method = self.env.get_wrapper_attr("action_masks")
                 self.mask_method = method if callable(method) else None
+        self._unseeded_steps += self.steps
+        skips = (
+            following_on
+            and self._seeds_slowly
+            and self._unseeded_steps < _STEPS_BETWEEN_SLOW_SEEDINGS
+        )
+        self._unseeded_steps *= skips
+        self.board.seeded[self.index] = not skips
         try:
-            self.begin(seed, *unpack_reset(self.env.reset(seed=seed)))
+            self.begin(seed, *unpack_reset(self.env.reset(seed=None if skips else seed)))
         except (Exception, SystemExit) as error:
             failure = fault(env_name(self.env), "reset", error, f"lane {self.index}, seed {seed}")
             raise failure from failure.__cause__
@@ -212,7 +223,7 @@ class LaneGroup:
                     continue
                 finished.append(episode)
             if seed != NO_SEED:
-                lane.reset(seed)
+                lane.reset(seed, following_on=running)
         return finished
 
     def close(self) -> None:

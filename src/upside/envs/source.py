@@ -41,6 +41,7 @@ class Source:
     reference: str | None = None  # text that names it again, from any folder
     id: str | None = None  # in Gymnasium's registry
     customised: bool = False  # whether it gets arguments
+    factory: Callable[..., Any] | None = None  # the user's class or function, which takes them
 
 
 def split(reference: str) -> tuple[str, str]:
@@ -172,4 +173,4 @@ def resolve(env: Any, options: EnvOptions) -> Source:
             f"{found!r:.60} is not an environment, its id or a function that makes one"
         )
     guarded = functools.partial(_guarded, name, make)
-    return Source(name, guarded, None, reference, registered, bool(kwargs))
+    return Source(name, guarded, None, reference, registered, bool(kwargs), found)

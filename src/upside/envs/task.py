@@ -18,7 +18,8 @@ from upside.core.codec import Codec
 from upside.core.errors import EnvironmentFault, UsageError
 from upside.core.options import EnvOptions
 from upside.core.protocols import Env, Perception
-from upside.core.spaces import to_json
+from upside.core.spaces import lies_within
+from upside.envs.cluster import Actors, RemotePool
 from upside.envs.copies import Borrowed, copies_faithfully
 from upside.envs.crew import Crew
 from upside.envs.description import describe, is_compiled
@@ -56,6 +57,7 @@ class Task(contextlib.AbstractContextManager):
         self._vector: Any = None
         self._registration: EnvSpec | None = None
         self._crew: Crew | None = None
+        self._actors: Actors | None = None
         self._closing = contextlib.ExitStack()
         with self._closing:
             env = source.make() if source.make else source.instance
@@ -123,7 +125,7 @@ class Task(contextlib.AbstractContextManager):
         ours = self.codec
         for kind, same in (
             ("observation", ours.spec.parts == codec.spec.parts),
-            ("action", to_json(ours.action_space) == to_json(codec.action_space)),
+            ("action", lies_within(codec.action_space, ours.action_space)),
         ):
             if not same:
                 theirs, own = (getattr(each, f"{kind}_space") for each in (codec, ours))
@@ -139,12 +141,25 @@ class Task(contextlib.AbstractContextManager):
 
     def hire(self, lanes: int, steps: int) -> int:
         """Start the workers that pay for about this many steps, and say how many."""
-        count = self._options.workers
+        count, (wall, processor, _) = self._options.workers, self.cost
+        mostly_waits = wall > 1e-3 and processor < wall / 3
+        if address := getattr(self._options, "ray", None):
+            if self.fixed_lanes or not self.source.make:
+                raise UsageError(
+                    "lanes on a Ray cluster need an id, a class or a function that makes copies"
+                )
+            self._actors = Actors(
+                address,
+                self.source.reference or self.source.factory,
+                self._options,
+                lanes,
+                mostly_waits,
+            )
+            self._closing.callback(self._actors.close)
+            return len(self._actors.steppers)
         if self.fixed_lanes or self.compiled or os.name != "posix":
             return 0
         if count is None:
-            wall, processor, _ = self.cost
-            mostly_waits = wall > 1e-3 and processor < wall / 3
             count = (_MOST_WAITING_PROCESSES if mostly_waits else cores()) - 1
             count = min(count, int(wall * lanes / (2 * _ROUND_TRIP)))
             count *= wall * steps > _WORTH_STARTING
@@ -164,6 +179,8 @@ class Task(contextlib.AbstractContextManager):
     def _open(self, count: int, codec: Codec) -> Lanes:
         if self._vector is not None:
             return VectorLanes(self._vector, codec)
+        if self._actors:
+            return RemotePool(count, codec, self._actors)
         return Pool(self.fixed_lanes or count, codec, self.make, self._crew)
 
     def __enter__(self) -> Self:

@@ -10,6 +10,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from upside.core.codec import MASK_KEY, Codec
 from upside.core.reports import Episode
+from upside.core.spaces import row_of
 from upside.envs.board import NO_SEED, Board
 from upside.envs.lane import Lane, env_name, fault, unpack_reset, unpack_step
 
@@ -24,15 +25,6 @@ def _is_envpool(env: Any) -> bool:
 
 def lane_count(env: Any) -> int:
     return len(env) if _is_envpool(env) else int(env.num_envs)
-
-
-def _row(batch: Any, index: int) -> Any:
-    """Take one lane's share of a nested batch of observations."""
-    if isinstance(batch, Mapping):
-        return {key: _row(value, index) for key, value in batch.items()}
-    if isinstance(batch, tuple) and not isinstance(batch[0], str):
-        return tuple(_row(value, index) for value in batch)
-    return batch[index]
 
 
 def _info_row(infos: Mapping[str, Any], index: int, lanes: int) -> dict[str, Any]:
@@ -141,7 +133,7 @@ class VectorLanes:
         self, observations: Any, infos: Mapping[str, Any]
     ) -> list[tuple[Any, dict[str, Any]]]:
         count = len(self.local)
-        rows = [(_row(observations, i), _info_row(infos, i, count)) for i in range(count)]
+        rows = [(row_of(observations, i), _info_row(infos, i, count)) for i in range(count)]
         if self._has_method:
             for (_, info), mask in zip(rows, self._env.unwrapped.call("action_masks"), strict=True):
                 info.setdefault(MASK_KEY, mask)
@@ -152,6 +144,7 @@ class VectorLanes:
         if seed != NO_SEED:
             self._where = f"lane {lane.index}, at the start of an episode"
             lane.begin(seed, observation, info)
+            self.board.seeded[lane.index] = True
         else:
             self._idle[lane.index].look(observation, info, over=False)
 

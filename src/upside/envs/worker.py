@@ -62,8 +62,14 @@ def serve(channel: Channel) -> None:
             group.close()
 
 
-def main() -> None:
+def connect() -> Channel:
+    """Return the channel to the process that started this one, and arrange to end with it."""
     descriptor, parent = map(int, sys.argv[1:3])
     os.set_inheritable(descriptor, False)
     threading.Thread(target=_follow, args=(parent,), daemon=True).start()
-    serve(Channel(socket.socket(fileno=descriptor)))
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    return Channel(socket.socket(fileno=descriptor))
+
+
+def main() -> None:
+    serve(connect())

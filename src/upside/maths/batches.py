@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Int, PRNGKeyArray
+
+from upside.maths.noise import uniform_noise
 
 Tree = TypeVar("Tree")
 
@@ -38,3 +41,33 @@ def minibatches(key: PRNGKeyArray, count: int, size: int, epochs: int) -> Int[Ar
     offsets = (jax.random.uniform(key, (epochs, 1, size)) * batches).astype(jnp.int32)
     dealt = jnp.arange(size) * batches + (jnp.arange(batches)[:, None] + offsets) % batches
     return dealt.reshape(epochs * batches, size)
+
+
+class Rows(NamedTuple):
+    """The valid steps of a [time, lane] layout, so that work on them skips the padding."""
+
+    time: Int[Array, "N"]
+    lane: Int[Array, "N"]
+    size: Int[Array, ""]
+
+    @classmethod
+    def of(cls, valid: Bool[Array, "T lanes"]) -> Rows:
+        time, lane = jnp.nonzero(valid, size=valid.size, fill_value=valid.shape)
+        return cls(time, lane, valid.sum())
+
+    def draw(self, tree: Tree, seed: Array, number: Array, count: int) -> Tree:
+        """Return minibatch `number` of a series that is drawn with replacement."""
+        picks = (uniform_noise(seed, number, count) * self.size).astype(int)
+        return take(tree, self.time[picks], self.lane[picks])
+
+    def map(self, function: Callable[[Any], Array], tree: Any, chunk: int = 256) -> Array:
+        """Apply a function of a batch of steps to them all. Padding gets zeros."""
+        chunk, layout = min(chunk, len(self.time)), jax.tree.leaves(tree)[0].shape[:2]
+
+        def fill(number: Array, results: Array) -> Array:
+            at = [jax.lax.dynamic_slice_in_dim(a, number * chunk, chunk) for a in self[:2]]
+            return results.at[*at].set(function(take(tree, *at)), mode="drop")
+
+        one = jax.eval_shape(lambda: function(take(tree, self.time[:1], self.lane[:1])))
+        empty = jnp.zeros(layout + one.shape[1:], one.dtype)
+        return jax.lax.fori_loop(0, (self.size + chunk - 1) // chunk, fill, empty)

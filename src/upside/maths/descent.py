@@ -53,5 +53,10 @@ class Descent:
     def step(
         self, weights: Tree, gradient: Tree, state: optax.OptState, rate: Tensor
     ) -> tuple[Tree, optax.OptState]:
+        """Take one step. `rate` is a number, or a tree with one for each part of the weights."""
+
+        def move(rate: Tensor, part: Any, direction: Any) -> Any:
+            return jax.tree.map(lambda weight, d: weight - rate * d, part, direction)
+
         direction, state = self._direction().update(gradient, state)
-        return jax.tree.map(lambda weight, d: weight - rate * d, weights, direction), state
+        return jax.tree.map(move, rate, weights, direction), state

@@ -68,6 +68,12 @@ class Distribution(NamedTuple):
         deviation = (action[..., chosen.shape[-1] :] - self.mean) * jnp.exp(-self.log_std)
         return chosen.sum(-1) - (0.5 * deviation**2 + self.log_std + _HALF_LOG_TAU).sum(-1)
 
+    def divergence(self, other: Distribution) -> Float[Array, "*batch"]:
+        """Return KL(self ‖ other), for two distributions whose dials have the same spread."""
+        ours, theirs = jax.nn.log_softmax(self.logits), jax.nn.log_softmax(other.logits)
+        moved = (other.mean - self.mean) * jnp.exp(-self.log_std)
+        return (jnp.exp(ours) * (ours - theirs)).sum((-2, -1)) + 0.5 * (moved**2).sum(-1)
+
     def entropy(self) -> Float[Array, "*batch"]:
         log_probs = jax.nn.log_softmax(self.logits)
         discrete = -(jnp.exp(log_probs) * log_probs).sum((-2, -1))

@@ -10,15 +10,30 @@ Series = Float[Array, "T *lanes"]
 Flags = Bool[Array, "T *lanes"]
 
 
-def reward_to_go(rewards: Series, ends: Flags, gamma: float) -> Series:
+def reward_to_go(rewards: Series, ends: Flags, gamma: Series | float) -> Series:
     """Return G_t = r_t + γ G_{t+1}, starting afresh after each episode's end."""
 
-    def back(later: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
-        reward, end = step
-        total = reward + gamma * jnp.where(end, 0, later)
+    def back(later: Array, step: tuple[Array, ...]) -> tuple[Array, Array]:
+        reward, end, discount = step
+        total = reward + discount * jnp.where(end, 0, later)
         return total, total
 
-    return jax.lax.scan(back, jnp.zeros_like(rewards[0]), (rewards, ends), reverse=True)[1]
+    steps = (
+        rewards,
+        ends,
+        gamma if jnp.ndim(gamma) else jnp.full(len(rewards), gamma, rewards.dtype),
+    )
+    return jax.lax.scan(back, jnp.zeros_like(rewards[0]), steps, reverse=True)[1]
+
+
+def so_far(rewards: Series, firsts: Flags) -> Series:
+    """Return the sum from the episode's first step up to and including each step."""
+    return reward_to_go(rewards[::-1], firsts[::-1], 1.0)[::-1]
+
+
+def at_the_end(values: Series, ends: Flags) -> Series:
+    """Give every step the value of its episode's last step."""
+    return reward_to_go(jnp.where(ends, values, 0), ends, 1)
 
 
 def generalised_advantage(
@@ -27,8 +42,8 @@ def generalised_advantage(
     next_values: Series,
     terminated: Flags,
     truncated: Flags,
-    gamma: float,
-    gae_lambda: float,
+    gamma: Array | float,
+    gae_lambda: Array | float,
 ) -> Series:
     """Return A_t = δ_t + γλ A_{t+1}, where δ_t = r_t + γ V(s_{t+1}) − V(s_t).
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -47,6 +48,15 @@ class OffPolicy(NeuralAlgorithm[State]):
 
     def new_replay(self, spec: Spec) -> Replay:
         return Replay.empty(spec, self.buffer_size, self.n_envs, self.window.length)
+
+    def enlarged(self, state: Any, spec: Spec) -> Any:
+        """The smaller ring has not yet wrapped, so it is the start of the larger."""
+        slots = jax.tree.map(
+            lambda room, old: room.at[: len(old)].set(old),
+            self.new_replay(spec).slots,
+            state.replay.slots,
+        )
+        return state._replace(replay=state.replay._replace(slots=slots))
 
     def updates_due(self, credit: Array, steps: Array, clock: Clock) -> tuple[Array, Array]:
         """Return the updates that these steps have earned, and the fraction left for next time."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
@@ -43,10 +42,11 @@ class Priorities(NamedTuple):
             row = level[index]
             before = row @ earlier
             # The last branch with any weight that starts at or before the draw.
-            branch = jnp.where((row > 0) & (before <= rest[:, None]), jnp.arange(_BRANCHES), 0).max(
-                -1
-            )
-            rest = jnp.maximum(rest - jnp.take_along_axis(before, branch[:, None], -1)[:, 0], 0)
+            started = (row > 0) & (before <= rest[:, None])
+            branch = jnp.where(started, jnp.arange(_BRANCHES), 0).max(-1)
+            chosen = branch[:, None] == jnp.arange(_BRANCHES)
+            rest = jnp.maximum(rest - (before * chosen).sum(-1), 0)
             index = index * _BRANCHES + branch
-        # Without the barrier XLA may put this read off until after `set`, and copy the tree for it.
-        return jax.lax.optimization_barrier((index, self.levels[-1].ravel()[index]))
+        # A product reads `row` as it was gathered. XLA may put any other read of the tree off
+        # until after `set`, and copy the tree for it.
+        return index, ((row @ jnp.eye(_BRANCHES)) * chosen).sum(-1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -94,6 +95,16 @@ class Actor(eqx.Module):
         _, carries = jax.lax.scan(step, carry[:, 0], (encoded.swapaxes(0, 1), percept.elapsed.T))
         return jnp.concatenate([encoded, carries.swapaxes(0, 1)], axis=-1)
 
+    def carries(self, percept: Percept) -> Float[Array, "T lanes memory"]:
+        """Return the memory that the actor would have had before each step of whole episodes."""
+        blank = jnp.zeros((percept.elapsed.shape[1], self.size - self.encoder.size))
+
+        def step(carry: Array, seen: Percept) -> tuple[Array, Array]:
+            carry = jnp.where(seen.elapsed[:, None] == 0, 0, carry)
+            return self.perceive(carry, seen)[0], carry
+
+        return jax.lax.scan(step, blank, percept)[1]
+
     def _remember(self, carry: Array, encoded: Array) -> Array:
         if self.cell is None:
             return carry
@@ -109,16 +120,23 @@ class Critic(eqx.Module):
     head: MLP
     returns: Moments
 
-    def __init__(self, settings: NeuralAlgorithm[Any], inputs: int, draw: Initialiser) -> None:
-        self.head = MLP((inputs, *settings.net_arch, 1), settings.activation, draw, last_gain=0.0)
-        self.returns = Moments.empty()
+    def __init__(
+        self, settings: NeuralAlgorithm[Any], inputs: int, draw: Initialiser, *shape: int
+    ) -> None:
+        """With a `shape`, it values several kinds of reward at once."""
+        widths = (inputs, *settings.net_arch, math.prod(shape))
+        self.head = MLP(widths, settings.activation, draw, last_gain=0.0)
+        self.returns = Moments.empty(*shape)
 
     def __call__(self, features: Array) -> Array:
-        return self.returns.mean + self.returns.std * self.head(features)[..., 0]
+        return self.returns.mean + self.returns.std * self._standardised(features)
 
     def error(self, features: Array, targets: Array) -> Array:
         """Return the squared error, in standard deviations of the returns."""
-        return (self.head(features)[..., 0] - self.returns.standardise(targets)) ** 2
+        return (self._standardised(features) - self.returns.standardise(targets)) ** 2
+
+    def _standardised(self, features: Array) -> Array:
+        return self.head(features).reshape(features.shape[:-1] + self.returns.mean.shape)
 
     def observe(self, targets: Array, valid: Array) -> Critic:
         """Update the statistics, and undo their effect on the values (PopArt, arXiv 1602.07714)."""

@@ -152,7 +152,8 @@ def blank_percept(spec: Spec) -> Percept:
     """Return one percept of the right shapes and types."""
     images = tuple(jnp.zeros(shape, jnp.uint8) for shape in spec.images)
     mask = jnp.ones(spec.options, bool)
-    return Percept(jnp.zeros(spec.vector_size), images, mask, jnp.zeros(()), jnp.zeros((), int))
+    rest = jnp.zeros(()), jnp.zeros((), int), jnp.zeros(len(spec.figures))
+    return Percept(jnp.zeros(spec.vector_size), images, mask, *rest)
 
 
 class Encoder(eqx.Module):

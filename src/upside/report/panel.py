@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from rich.text import Text
 
-from upside.core.reports import Progress, Started
+from upside.core.reports import Progress
 from upside.report.curve import curve
 from upside.report.text import duration, number, pace
 
@@ -14,8 +14,7 @@ _HEIGHT, _MOST_POINTS = 8, 2000
 class Panel:
     """Progress, speed, a curve of returns, and where the time goes."""
 
-    def __init__(self, run: Started) -> None:
-        self._run = run
+    def __init__(self) -> None:
         self._first: Progress | None = None
         self._now: Progress | None = None
         self._points: list[tuple[float, float]] = []
@@ -23,22 +22,20 @@ class Panel:
     def add(self, progress: Progress) -> None:
         self._first, self._now = self._first or progress, progress
         if progress.mean_return is not None:
-            self._points.append((progress.steps / self._run.budget, progress.mean_return))
+            self._points.append((progress.steps / progress.budget, progress.mean_return))
             if len(self._points) > _MOST_POINTS:
                 del self._points[1::2]
 
     def draw(self, width: int) -> Text:
-        run, now, width = self._run, self._now, min(width, 88)
+        now, width = self._now, min(width, 88)
         if now is None:
             return Text("Compiling…", "dim")
-        share, length = min(now.steps / run.budget, 1), max(width - 6, 1)
+        share, length = min(now.steps / now.budget, 1), max(width - 6, 1)
         done = round(share * length)
         text = Text.assemble(
             ("━" * done, "green"), ("─" * (length - done), "dim"), f" {share:4.0%}\n"
         )
-        text.append(
-            f"{now.steps:,} steps in {duration(now.seconds)}, {pace(run, now, self._first)}\n\n"
-        )
+        text.append(f"{now.steps:,} steps in {duration(now.seconds)}, {pace(now, self._first)}\n\n")
         if now.mean_return is None:
             text.append("No episode has ended yet.\n", "dim")
         else:

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from upside.core.reports import Evaluation, Progress, Started, Verdict
+import numpy as np
+
+from upside.core.reports import Evaluation, Progress, Started, Sweep, Verdict
+
+_PLOT_WIDTH = 36
 
 
 def number(value: float) -> str:
@@ -21,29 +25,30 @@ def duration(seconds: float) -> str:
 
 def heading(run: Started) -> str:
     settings = f"the {run.preset} preset" if run.preset else "no preset"
-    return f"{run.algorithm} on {run.env}: {run.budget:,} steps, {settings}, {run.collector}"
+    budget = duration(run.seconds) if run.seconds else f"{run.budget:,} steps"
+    return f"{run.algorithm} on {run.env}: {budget}, {settings}, {run.collector}"
 
 
-def pace(run: Started, now: Progress, earlier: Progress | None) -> str:
+def pace(now: Progress, earlier: Progress | None) -> str:
     """Give the speed since `earlier`, which leaves out compiling, and the time left."""
     steps, seconds = now.steps, now.seconds
     if earlier and earlier.steps < now.steps:
         steps, seconds = steps - earlier.steps, seconds - earlier.seconds
     rate = steps / seconds
-    return f"{rate:,.0f} steps/s, {duration(max(run.budget - now.steps, 0) / rate)} left"
+    return f"{rate:,.0f} steps/s, {duration(max(now.budget - now.steps, 0) / rate)} left"
 
 
-def progress_line(run: Started, now: Progress, earlier: Progress | None) -> str:
+def progress_line(now: Progress, earlier: Progress | None) -> str:
     score = (
         "no episode has ended yet"
         if now.mean_return is None
         else f"return {number(now.mean_return)}"
     )
-    share = min(now.steps / run.budget, 1)
-    return f"{share:4.0%}  {now.steps:,} steps, {score}, {pace(run, now, earlier)}"
+    share = min(now.steps / now.budget, 1)
+    return f"{share:4.0%}  {now.steps:,} steps, {score}, {pace(now, earlier)}"
 
 
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = (
         "  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])])
@@ -65,13 +70,60 @@ def scores(results: dict[str, Evaluation]) -> str:
         low, high = map(number, result.interval)
         interval = f"{low} to {high}" if len(result.returns) > 1 else ""
         rows.append((name, number(result.mean), interval, f"{len(result.returns):,}"))
-    lines = _table(rows)
+    lines = table(rows)
     if names := sorted({name.rpartition("/")[0] for name in first.figures}):
         kinds = ("sum", "mean", "last")
         figures = [(name, *(number(first.figures[f"{name}/{k}"]) for k in kinds)) for name in names]
-        lines += ["", *_table([("info, per episode", *kinds), *figures])]
+        lines += ["", *table([("info, per episode", *kinds), *figures])]
     return printable("\n".join(lines))
 
 
-def verdict_text(verdict: Verdict) -> str:
+def sweep_text(sweep: Sweep) -> str:
+    """Tabulate asked against obtained, and draw the spread of each on one scale."""
+    obtained, data = sweep.obtained, sweep.to_json()
+    spreads = np.percentile(obtained, [10, 90], axis=1).T
+    low, high = (f([*sweep.asked, *spreads.ravel(), *data["means"]]) for f in (min, max))
+
+    def drawn(asked: float, mean: float, spread: np.ndarray) -> str:
+        first, last, aim, middle = (
+            round((x - low) / ((high - low) or 1) * (_PLOT_WIDTH - 1))
+            for x in (*spread, asked, mean)
+        )
+        cells = ["─" if first <= place <= last else " " for place in range(_PLOT_WIDTH)]
+        cells[aim], cells[middle] = "│", "◆" if aim == middle else "●"
+        return "".join(cells)
+
+    rows = [
+        [
+            "asked",
+            "mean",
+            "10%",
+            "90%",
+            "median miss",
+            "return",
+            "│ asked  ● mean  ◆ both  ─ 10 to 90%",
+        ]
+    ]
+    for asked, mean, spread, miss, total in zip(
+        sweep.asked,
+        data["means"],
+        spreads,
+        data["median_misses"],
+        data["mean_returns"],
+        strict=True,
+    ):
+        rows.append([*map(number, (asked, mean, *spread, miss, total)), drawn(asked, mean, spread)])
+    for row in rows if sweep.name == "return" else ():
+        del row[5]
+    summary = f"The mean {sweep.name.removesuffix('/last')} misses by {number(data['mean_miss'])} on average"
+    return printable(
+        "\n".join(
+            [*table(rows), "", f"{summary}, over {obtained.shape[1]:,} episodes for each order."]
+        )
+    )
+
+
+def verdict_text(verdict: Verdict | None) -> str:
+    if verdict is None:
+        return "With no environment, the agent has no score."
     return "\n".join([scores({"agent": verdict.agent, **verdict.yardsticks}), "", *verdict.remarks])

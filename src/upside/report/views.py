@@ -18,7 +18,6 @@ class View:
     def show(self, report: Report) -> None:
         match report:
             case Started():
-                self.run = report
                 self.say(printable(heading(report)))
                 self.open()
             case Note():
@@ -45,10 +44,10 @@ class Lines(View):
         print(line, file=sys.stderr, flush=True)
 
     def update(self, progress: Progress) -> None:
-        tenths = 10 * progress.steps // self.run.budget
+        tenths = 10 * progress.steps // progress.budget
         if tenths > self._tenths or progress.seconds > self._seconds + 60:
             self._tenths, self._seconds = tenths, progress.seconds
-            self.say(progress_line(self.run, progress, self._first))
+            self.say(progress_line(progress, self._first))
         self._first = self._first or progress
 
 
@@ -60,12 +59,12 @@ class _Redrawn(View):
     def open(self) -> None:
         from upside.report.panel import Panel  # Rich is slow to import
 
-        self._panel, self._drawn = Panel(self.run), 0.0
+        self._panel, self._drawn = Panel(), 0.0
         self.redraw()
 
     def update(self, progress: Progress) -> None:
         self._panel.add(progress)
-        if time.perf_counter() > self._drawn + 0.25 or progress.steps >= self.run.budget:
+        if time.perf_counter() > self._drawn + 0.25 or progress.steps >= progress.budget:
             self._drawn = time.perf_counter()
             self.redraw()
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import warnings
 from collections.abc import Callable, Mapping
@@ -15,16 +14,17 @@ import numpy as np
 from upside import algorithms
 from upside.collect.acting import BoardPolicy
 from upside.core.codec import Codec
-from upside.core.errors import UsageError
+from upside.core.commands import Command, Obedient
+from upside.core.errors import OutOfRange, UsageError
 from upside.core.observations import BadValue
 from upside.core.protocols import Algorithm, Policy
 from upside.core.reports import Verdict
 from upside.core.sensor import Sensor, find_mask
 from upside.envs.board import Board
+from upside.envs.figures import Figures
 from upside.run.backend import prepare_jax
-from upside.store.arrays import read_arrays, read_header, save_arrays
-from upside.store.files import reading
-from upside.store.folder import POLICY, RunFolder
+from upside.store.arrays import open_arrays, save_arrays
+from upside.store.folder import POLICY, RunFolder, is_study
 
 
 def settings_to_json(algorithm: Algorithm[Any]) -> dict[str, Any]:
@@ -46,6 +46,11 @@ def algorithm_from_json(name: str, settings: dict[str, Any], encoder: Any) -> Al
     return algorithms.named(name)(**settings)
 
 
+@jax.jit
+def _commanded(policy: Obedient, numbers: np.ndarray) -> Policy:
+    return policy.commanded(numbers)
+
+
 class Agent:
     """Call `reset` before each episode, then `act` at each step.
 
@@ -60,6 +65,8 @@ class Agent:
         deterministic: bool,
         steps: int,
     ) -> None:
+        if jax.default_backend() != "cpu":  # one observation at a time is too little for a GPU
+            policy = jax.device_put(policy, jax.devices("cpu")[0])
         self.algorithm, self.codec, self.policy = algorithm, codec, policy
         self.deterministic = deterministic  # whether it takes its likeliest action
         self.steps = steps  # that it was trained for
@@ -74,42 +81,59 @@ class Agent:
     def __repr__(self) -> str:
         return f"<Agent: {self.algorithm.name}, {self.steps:,} steps>"
 
-    def commanded(self, desired_return: float | None = None, horizon: int | None = None) -> Policy:
-        """Return the policy that aims at a return within a number of steps."""
-        if desired_return is None and horizon is None:
+    @property
+    def ranges(self) -> dict[str, tuple[float, float]]:
+        """What can be ordered, "return" and any figures, each with the range that it has seen."""
+        if not isinstance(self.policy, Obedient):
+            return {}
+        bounds = np.asarray(self.policy.ranges()).tolist()
+        return dict(zip(("return", *self.codec.figures), map(tuple, bounds), strict=True))
+
+    def commanded(self, command: Command) -> Policy:
+        """Return the policy that follows a command, and warn if that is out of its range."""
+        if command.is_empty:
             return self.policy
-        if not hasattr(self.policy, "commanded"):
+        if not isinstance(self.policy, Obedient):
             raise UsageError(
-                f"a {self.algorithm.name} agent takes no commands. Train one with udrl."
+                f"a {self.algorithm.name} agent takes no commands. Train one with udrl-advantage."
             )
-        if desired_return is not None and not math.isfinite(desired_return):
-            raise UsageError(f"desired_return must be finite, not {desired_return}")
-        if horizon is not None and not 1 <= horizon < math.inf:
-            raise UsageError(f"horizon must be at least 1, not {horizon}")
-        return self.policy.commanded(desired_return, horizon)
+        numbers = command.numbers(self.codec.figures)
+        for (name, (low, high)), asked in zip(self.ranges.items(), numbers, strict=False):
+            if asked < low - 1e-4 * abs(low) or asked > high + 1e-4 * abs(high):
+                warnings.warn(
+                    f"a {name.removesuffix('/last')} of {asked:,.6g} is outside what this agent has seen. "
+                    f"It can deliver {low:,.6g} to {high:,.6g}.",
+                    OutOfRange,
+                    stacklevel=3,
+                )
+        return _commanded(self.policy, np.array(numbers, np.float32))
 
     def reset(
         self,
         seed: int | None = None,
         *,
         desired_return: float | None = None,
+        desired: Mapping[str, float] | None = None,
         horizon: int | None = None,
     ) -> None:
         """Begin an episode. `seed` fixes the agent's own chance; the rest command a UDRL agent."""
-        policy = self.commanded(desired_return, horizon)
+        command = Command(desired_return=desired_return, desired=desired, horizon=horizon)
+        self.begin(self.commanded(command), seed)
+
+    def begin(self, policy: Policy, seed: int | None) -> None:
         self._act = BoardPolicy(policy, self.codec.spec, self._board, not self.deterministic)
         if seed is not None:
             self._rng = np.random.default_rng(seed)
         self._board.seed[0] = self._rng.integers(2**31) if seed is None else seed % 2**31
         self._carry, self._board.percept.elapsed[0] = self._act.blank_carry, 0
-        self._repeats_left, self._unpaid = 0, 0.0
+        self._repeats_left, self._unpaid, self._figures = 0, 0.0, Figures()
 
     def act(
         self, observation: Any, reward: float = 0.0, info: Mapping[str, Any] | None = None
     ) -> Any:
         """Return an action, given what the environment's last `reset` or `step` returned.
 
-        A UDRL agent needs `reward`. A mask is read from `info["action_mask"]` or the observation.
+        A UDRL agent needs `reward`, and `info` for an order on a figure. A mask is read from `info["action_mask"]` or the observation.
         """
         if self._act is None:
             self.reset()
@@ -126,6 +150,9 @@ class Agent:
                 stacklevel=2,
             )
         try:
+            if codec.figures:
+                self._figures.add({} if first else info or {})
+                percept.figures[0] = self._figures.so_far(codec.figures)
             self._sensor.allow(mask)
             if self._repeats_left and codec.actions.allows(self._sensor.mask, action[0]):
                 self._repeats_left -= 1
@@ -165,16 +192,18 @@ def load(run: str | os.PathLike[str], *, encoder: Callable[..., Any] | None = No
     path = Path(run).expanduser()
     if not path.exists():
         raise UsageError(f"there is no run at {run}")
+    if is_study(path):
+        raise UsageError(f"{run} is a study. Name one of the runs in it, such as {run}/ppo/seed-0.")
     path = path / POLICY if path.is_dir() else path
-    header = read_header(path)
     prepare_jax()
-    with reading(path):
+    with open_arrays(path) as file:
+        header = file.header
         algorithm = algorithm_from_json(header["algorithm"], header["settings"], encoder)
         codec = Codec.from_json(header["codec"])
         like = jax.eval_shape(
             lambda: algorithm.policy(algorithm.init(codec.spec, jax.random.key(0)))
         )
-        policy = read_arrays(path, like)
+        policy = file.tree(like)
         agent = Agent(algorithm, codec, policy, header["deterministic"], header["steps"])
     agent.folder = path.parent.absolute()
     return agent

@@ -5,12 +5,18 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+from typing import Any
 
 import jax
 import platformdirs
 from jax.experimental.compilation_cache import compilation_cache
 
+from upside.core.errors import UsageError
+from upside.core.protocols import Algorithm
+from upside.core.spec import Spec
+
 _MOST_BYTES = 2**30
+_WIDE, _MANY_LANES = 512, 512
 
 
 @functools.cache
@@ -28,3 +34,17 @@ def prepare_jax() -> None:
         jax.config.update("jax_compilation_cache_max_size", _MOST_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
         compilation_cache.reset_cache()
+
+
+def choose_device(wish: str, algorithm: Algorithm[Any], spec: Spec, compiled: bool) -> Any:
+    """Return the GPU where it is asked for, or where there is enough work in each call for it."""
+    widest = max(getattr(algorithm, "net_arch", ()), default=0)
+    heavy = (
+        spec.images or widest >= _WIDE or (compiled and algorithm.plan(spec).lanes >= _MANY_LANES)
+    )
+    if wish == "gpu" or (wish == "auto" and heavy):
+        with contextlib.suppress(RuntimeError):
+            return jax.devices("gpu")[0]
+        if wish == "gpu":
+            raise UsageError('JAX finds no GPU. For NVIDIA\'s, run: pip install "jax[cuda13]"')
+    return jax.devices("cpu")[0]

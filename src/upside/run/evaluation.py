@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
+from upside.core.commands import Command, find_figure
 from upside.core.errors import UsageError
 from upside.core.options import EnvOptions, EvaluationOptions
-from upside.core.reports import Evaluation
+from upside.core.reports import Evaluation, Sweep
 from upside.envs.source import Source, resolve
 from upside.envs.task import Task
 from upside.run.agent import Agent
@@ -17,7 +19,8 @@ from upside.run.judge import Judge, evaluation_seeds
 from upside.store.folder import RUN, RunFolder
 from upside.store.trust import is_trusted
 
-_LANES = 16
+_LANES = 32
+Opening = TypeVar("Opening", bound=EnvOptions)
 
 
 def describe_environment(source: Source, options: EnvOptions) -> dict[str, Any]:
@@ -37,13 +40,19 @@ def describe_environment(source: Source, options: EnvOptions) -> dict[str, Any]:
     }
 
 
-def recorded_environment(agent: Agent, options: EnvOptions) -> tuple[str, EnvOptions]:
-    """Return the environment of an agent's run, and the options with its arguments filled in."""
-    if agent.folder is None or not (agent.folder / RUN).exists():
+def recorded_environment(folder: RunFolder | None, options: Opening) -> tuple[str, Opening]:
+    """Return the environment of a run, and the options with its arguments filled in."""
+    if folder is None or not (folder.path / RUN).exists():
         raise UsageError("name the environment: this agent has no run that records one")
-    recorded = RunFolder(agent.folder).description()["environment"]
+    return reopening(folder.description()["environment"], options)
+
+
+def reopening(recorded: dict[str, Any], options: Opening) -> tuple[str, Opening]:
+    """Invert `describe_environment`, if the user has named that environment before."""
     if recorded["reference"] is None:
-        raise UsageError(f"{recorded['name']} was made from Python objects, so give it again")
+        raise UsageError(
+            f"the run cannot open {recorded['name']} by itself, so give the environment"
+        )
     if not is_trusted(recorded):
         arguments = f" with the arguments {recorded['env_kwargs']}" * bool(recorded["env_kwargs"])
         raise UsageError(
@@ -60,19 +69,49 @@ def recorded_environment(agent: Agent, options: EnvOptions) -> tuple[str, EnvOpt
 def task_for(agent: Agent, env: Any, options: EnvOptions) -> Iterator[Task]:
     """Open an environment as the agent perceives it: by default the one that it was trained on."""
     if env is None:
-        env, options = recorded_environment(agent, options)
+        env, options = recorded_environment(agent.folder and RunFolder(agent.folder), options)
     with Task(resolve(env, options), agent.codec.perception, options) as task:
         task.adopt(agent.codec)
         yield task
 
 
-def evaluate(agent: Agent, env: Any, options: EvaluationOptions) -> Evaluation:
-    policy = agent.commanded(options.desired_return, options.horizon)
+def evaluations(
+    agent: Agent, env: Any, options: EvaluationOptions, commands: Sequence[Command]
+) -> list[Evaluation]:
+    """Score an agent under each command, on the same episodes."""
+    policies = list(map(agent.commanded, commands))
     deterministic = agent.deterministic if options.deterministic is None else options.deterministic
     with task_for(agent, env, options) as task:
-        lanes = min(_LANES, options.episodes)
-        if options.episodes > _LANES or options.workers:
+        lanes, episodes = min(_LANES, options.episodes), options.episodes * len(commands)
+        if episodes > _LANES or options.workers:
             task.measure()
-            task.hire(lanes, int(options.episodes * task.cost.length))
-        seeds = evaluation_seeds(options.episodes, options.seed)
-        return Judge(task, lanes).play(policy, seeds, not deterministic)
+            task.hire(lanes, int(episodes * task.cost.length))
+        judge, seeds = Judge(task, lanes), evaluation_seeds(options.episodes, options.seed)
+        return [judge.play(policy, seeds, not deterministic) for policy in policies]
+
+
+def sweep(
+    agent: Agent, env: Any, options: EvaluationOptions, name: str, asked: Sequence[float] | None
+) -> Sweep:
+    """Ask for a series of returns, or of values of a figure: by default, across the agent's range."""
+    agent.commanded(Command(horizon=1))  # refuses an agent that takes no commands
+    figure = name if name == "return" else find_figure(name, agent.codec.figures)
+    values = list(asked) if asked else _round_values(*agent.ranges[figure])
+    commands = [
+        options.replace(desired_return=value)
+        if figure == "return"
+        else options.replace(desired=(options.desired or {}) | {figure: value})
+        for value in values
+    ]
+    return Sweep(figure, list(map(float, values)), evaluations(agent, env, options, commands))
+
+
+def _round_values(low: float, high: float) -> list[float]:
+    """Return about eight round numbers within a range."""
+    if high <= low:
+        return [low]
+    unit = 10.0 ** math.floor(math.log10((high - low) / 8))
+    step = next(unit * size for size in (1, 2, 2.5, 5, 10) if (high - low) / (unit * size) <= 11)
+    return [
+        float(f"{step * i:.12g}") for i in range(math.ceil(low / step), math.floor(high / step) + 1)
+    ]

@@ -1,11 +1,8 @@
-"""Scoring policies, and the user's own rule, on whole episodes of the real environment."""
+"""Scoring policies on whole episodes of the real environment."""
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -14,13 +11,10 @@ import numpy as np
 
 from upside.collect.compiled import CompiledCollector
 from upside.collect.host import HostCollector
-from upside.core.codec import DEFAULT_LIMIT, MASK_KEY
-from upside.core.errors import UsageError
+from upside.core.codec import DEFAULT_LIMIT
 from upside.core.protocols import Policy
 from upside.core.reports import Evaluation
 from upside.core.seeds import Purpose, SeedStream
-from upside.core.sensor import find_mask
-from upside.envs.pool import Pool
 from upside.envs.task import Task
 
 EPISODES, FEWEST_EPISODES = 100, 5
@@ -48,7 +42,7 @@ class Judge:
             cut = int((lengths == DEFAULT_LIMIT).sum())
             return Evaluation(np.asarray(results.returns, float)[0], lengths, cut=cut)
         if self.collector is None:
-            self.collector = HostCollector(task.lanes(self._lanes), task.codec.spec)
+            self.collector = HostCollector(task.lanes(self._lanes), task.codec)
         return Evaluation.of(self.collector.evaluate(policy, seeds, sampling))
 
     def play_within(
@@ -64,7 +58,7 @@ class Judge:
             affordable = int(seconds / (task.cost.wall * first.lengths.mean()))
             if affordable < 2 * FEWEST_EPISODES:
                 return first
-            seeds = seeds[:affordable]
+            return first + self.play(policy, seeds[FEWEST_EPISODES:affordable], sampling)
         return self.play(policy, seeds, sampling)
 
     @functools.cached_property
@@ -77,42 +71,3 @@ class Judge:
             return collector.scores(alone, 1, seeds, _COMPILED_LANES, sampling)
 
         return jax.jit(play)
-
-
-def as_rule(function: Callable[..., Any]) -> Callable[[Any, dict[str, Any]], Any]:
-    """Adapt rule(observation) and rule(observation, mask) to rule(observation, info)."""
-    try:
-        parameters = list(inspect.signature(function).parameters.values())
-    except ValueError:
-        return function
-    second = parameters[1] if len(parameters) > 1 else None
-    if second and second.name in ("mask", MASK_KEY):
-        return lambda observation, info: function(observation, info.get(MASK_KEY))
-    if second and (second.name == "info" or second.default is second.empty):
-        return function
-    return lambda observation, info: function(observation)
-
-
-def play_rule(task: Task, function: Callable[..., Any], seeds: np.ndarray) -> Evaluation:
-    """Play the user's own rule, which sees raw observations and acts at every step."""
-    if task.is_vector:
-        raise UsageError("a baseline needs a single environment, not a vector environment")
-    codec, rule, episodes = task.codec, as_rule(function), []
-    codec = dataclasses.replace(codec, perception=codec.perception.replace(action_repeat=1))
-    with contextlib.closing(Pool(1, codec, task.make)) as pool:
-        (lane,) = pool.local
-        for seed in seeds.tolist():
-            lane.reset(seed)
-            episode = None
-            while episode is None:
-                mask, _ = find_mask(lane.observation, lane.info, lane.mask_method)
-                info = dict(lane.info) if mask is None else {**lane.info, MASK_KEY: mask}
-                try:
-                    action = rule(lane.observation, info)
-                except Exception as error:
-                    raise UsageError(
-                        f"the baseline, called as rule(observation, info), raised {error!r}"
-                    ) from error
-                episode = lane.step(action)
-            episodes.append(episode)
-    return Evaluation.of(episodes)

@@ -7,7 +7,7 @@ import functools
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,15 @@ import numpy as np
 
 from upside.collect.compiled import CompiledCollector, Haul
 from upside.collect.host import HostCollector
-from upside.core.experience import Clock, Tensor
-from upside.core.protocols import Algorithm, Metrics, Policy
+from upside.collect.trail import Trail
+from upside.core.errors import Diverged
+from upside.core.experience import Clock, Tensor, Trajectory
+from upside.core.protocols import Algorithm, Imitator, Metrics, Policy
 from upside.core.reports import Tally
 from upside.core.seeds import Purpose, SeedStream
 from upside.core.spec import Spec
 from upside.run.interrupts import Gate
+from upside.store.arrays import ArrayFile
 
 _SLICE = 0.2  # seconds between chances to show progress
 _INIT, _LEARN = range(2)
@@ -59,6 +62,13 @@ def _learn(
     return _firm(algorithm.learn(state, experience, clock, _key(seed, _LEARN, clock.iteration)))
 
 
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+def _imitate(
+    algorithm: Imitator[Any], seed: Tensor, state: Any, logs: Trajectory
+) -> tuple[Any, Metrics]:
+    return _firm(algorithm.imitate(state, logs, _key(seed, _INIT, 1)))
+
+
 class Position(NamedTuple):
     """Where a run stands between two iterations."""
 
@@ -80,12 +90,53 @@ def iterate(
 class Loop(ABC):
     """A run's state, moved on a slice of time at once. Where slices end never changes results."""
 
-    def __init__(self, algorithm: Algorithm[Any], spec: Spec, seed: int, budget: int) -> None:
-        self.algorithm, self.plan, self.budget = algorithm, algorithm.plan(spec), budget
+    position: Position
+
+    def __init__(
+        self, algorithm: Algorithm[Any], spec: Spec, seed: int, budget: int, sized_for: int | None
+    ) -> None:
+        """`sized_for` is a number of steps that the run will not pass, if one is known."""
+        self._settings, self.spec, self.sized_for = algorithm, spec, sized_for
+        self.algorithm, self.plan, self.budget = (
+            self._sized(sized_for),
+            algorithm.plan(spec),
+            budget,
+        )
         self.seed, self.stream = np.uint32(seed), SeedStream.of(seed, Purpose.TRAINING)
-        self.position = Position(initial_state(algorithm, spec, self.seed), (), Clock.at(0, budget))
         self.metrics: Metrics = {}  # of the latest iteration
+        self.tally = Tally()  # of the episodes that have finished since the last row
         self.phases: dict[str, float] = collections.defaultdict(float)
+
+    def _sized(self, steps: int | None) -> Algorithm[Any]:
+        return self._settings if steps is None else self._settings.within(steps)
+
+    def start(self) -> Self:
+        state = initial_state(self.algorithm, self.spec, self.seed)
+        self.position = Position(state, self._first_lanes(state), Clock.at(0, self.budget))
+        return self
+
+    def restore(self, state: Any, sized_for: int | None, lanes: Any, clock: Clock) -> list[str]:
+        """Go on from a checkpoint, and return any reasons why that is not exact."""
+        if sized_for is None:
+            self.algorithm, self.sized_for = self._settings, None
+        elif self._sized(sized_for) != self.algorithm:
+            state = jax.jit(self.algorithm.enlarged, static_argnums=1)(state, self.spec)
+        self.position = Position(state, self._first_lanes(state) if lanes is None else lanes, clock)
+        return [] if lanes is not None else [_inexact("has another kind of state now")]
+
+    def imitate(self, logs: Trajectory) -> None:
+        start = time.perf_counter()
+        state, metrics = _imitate(self.algorithm, self.seed, self.position.state, logs)
+        self.position = self.position._replace(state=jax.block_until_ready(state))
+        self.phases["logs"] += time.perf_counter() - start
+        if not np.isfinite(list(metrics.values())).all():
+            raise Diverged
+
+    def shapes(self, sized_for: int | None) -> Any:
+        return initial_state.eval_shape(self._sized(sized_for), self.spec, self.seed)
+
+    def policy_shapes(self) -> Any:
+        return _policy.eval_shape(self.algorithm, self.shapes(self.sized_for))
 
     @property
     def steps(self) -> int:
@@ -100,9 +151,23 @@ class Loop(ABC):
     def advance(self, goal: int) -> None:
         """Iterate until `goal` steps are reached, or a slice of time is up."""
 
+    def close_row(self) -> None:
+        self.tally = Tally()
+
     @abstractmethod
-    def take_tally(self) -> Tally:
-        """Return the episodes that have finished since the last call."""
+    def _first_lanes(self, state: Any) -> Any: ...
+
+    @abstractmethod
+    def lane_arrays(self) -> Any:
+        """Return the lanes as a tree of arrays, for a checkpoint."""
+
+    @abstractmethod
+    def read_lanes(self, file: ArrayFile, prefix: str) -> Any:
+        """Invert `lane_arrays`, or return None if they no longer fit the environment."""
+
+
+def _inexact(reason: str, episodes: str = "The open episodes") -> str:
+    return f"{episodes} start again, so the continuation is not exact: the environment {reason}."
 
 
 class _HostHaul(NamedTuple):
@@ -111,19 +176,45 @@ class _HostHaul(NamedTuple):
 
 class HostLoop(Loop):
     def __init__(
-        self, algorithm: Algorithm[Any], collector: HostCollector, seed: int, budget: int
+        self,
+        algorithm: Algorithm[Any],
+        collector: HostCollector,
+        seed: int,
+        budget: int,
+        sized_for: int | None = None,
     ) -> None:
-        super().__init__(algorithm, collector.spec, seed, budget)
+        super().__init__(algorithm, collector.spec, seed, budget, sized_for)
         self.collector = collector
+
+    def _first_lanes(self, state: Any) -> Trail:
+        return self.collector.trail
+
+    def lane_arrays(self) -> Any:
+        return self.position.lanes.to_arrays()
+
+    def read_lanes(self, file: ArrayFile, prefix: str) -> Trail:
+        return Trail.from_arrays({name: file.array(prefix + name) for name in Trail._fields})
+
+    def restore(self, state: Any, sized_for: int | None, lanes: Trail, clock: Clock) -> list[str]:
+        super().restore(state, sized_for, lanes, clock)
+        lost = self.collector.restore(lanes)
+        return [_inexact("did not replay them the same", f"{lost} open episodes")] if lost else []
+
+    def close_row(self) -> None:
+        super().close_row()
+        # A check of `until` may have borrowed the lanes.
+        self.position = self.position._replace(lanes=self.collector.trail)
 
     def advance(self, goal: int) -> None:
         deadline = time.perf_counter() + _SLICE
         with Gate() as gate:
             collect = functools.partial(self._collect, gate)
             while self.steps < goal and time.perf_counter() < deadline:
-                self.position, self.metrics, _ = iterate(
-                    self.algorithm, collect, self._learn, self.position
+                at = self.position._replace(
+                    clock=self.position.clock._replace(budget=float(self.budget))
                 )
+                self.position, self.metrics, _ = iterate(self.algorithm, collect, self._learn, at)
+                self.tally.add(self.collector.finished)
 
     def _collect(self, gate: Gate, lanes: Any, policy: Policy, iteration: int) -> tuple[Any, ...]:
         start, acting = time.perf_counter(), self.collector.acting_seconds
@@ -132,7 +223,7 @@ class HostLoop(Loop):
         acting = self.collector.acting_seconds - acting
         self.phases["environment"] += time.perf_counter() - start - acting
         self.phases["acting"] += acting
-        return lanes, experience, _HostHaul(steps)
+        return self.collector.trail, experience, _HostHaul(steps)
 
     def _learn(self, state: Any, experience: Any, clock: Clock, haul: Any) -> tuple[Any, Metrics]:
         start = time.perf_counter()
@@ -141,25 +232,34 @@ class HostLoop(Loop):
         self.phases["learning"] += time.perf_counter() - start
         return state, metrics
 
-    def take_tally(self) -> Tally:
-        tally, self.collector.tally = self.collector.tally, Tally()
-        return tally
-
 
 class CompiledLoop(Loop):
     def __init__(
-        self, algorithm: Algorithm[Any], collector: CompiledCollector, seed: int, budget: int
+        self,
+        algorithm: Algorithm[Any],
+        collector: CompiledCollector,
+        seed: int,
+        budget: int,
+        sized_for: int | None = None,
     ) -> None:
-        super().__init__(algorithm, collector.spec, seed, budget)
+        super().__init__(algorithm, collector.spec, seed, budget, sized_for)
         self.collector, self._iterations = collector, 1
-        self.sums = np.zeros(3, np.float32)
         self._chunk = jax.jit(self._iterate_until, donate_argnums=0)
-        state, _, clock = self.position
 
-        def start(state: Any, stream: SeedStream) -> Any:
-            return collector.start(self.plan, _behaviour(algorithm, state, clock), stream)
+    def _start(self, state: Any, stream: SeedStream) -> Any:
+        return self.collector.start(
+            self.plan, _behaviour(self.algorithm, state, Clock(1.0)), stream
+        )
 
-        self.position = Position(state, jax.jit(start)(state, self.stream), clock)
+    def _first_lanes(self, state: Any) -> Any:
+        return jax.jit(self._start)(state, self.stream)
+
+    def lane_arrays(self) -> Any:
+        return self.position.lanes
+
+    def read_lanes(self, file: ArrayFile, prefix: str) -> Any:
+        like = jax.eval_shape(self._start, self.shapes(self.sized_for), self.stream)
+        return file.tree(like, prefix) if file.fits(like, prefix) else None
 
     def advance(self, goal: int) -> None:
         start = time.perf_counter()
@@ -167,13 +267,14 @@ class CompiledLoop(Loop):
         with Gate():
             self.position, self.metrics, haul = self._chunk(
                 self.position._replace(clock=clock),
-                self.sums,
+                np.array([self.tally.episodes, self.tally.returns, self.tally.lengths], np.float32),
                 Clock.at(goal, self.budget),
                 self._iterations,
                 self.seed,
                 self.stream,
             )
-            self.sums = np.asarray(haul.tally)
+            episodes, *sums = np.asarray(haul.tally).tolist()
+            self.tally = Tally(int(episodes), *sums)
         seconds = time.perf_counter() - start
         self.phases["compiled loop"] += seconds
         if np.asarray(haul.fault)[0]:
@@ -211,14 +312,16 @@ class CompiledLoop(Loop):
 
         def body(carry: tuple[Position, Metrics, Haul]) -> tuple[Position, Metrics, Haul]:
             at, metrics, haul = once(carry[0])
-            return at, metrics, haul._replace(tally=haul.tally + carry[2].tally)
+            # An iteration with a fault does not count, so that the run can go on from before it.
+            lanes, clock, metrics, tally = jax.tree.map(
+                functools.partial(jnp.where, haul.fault[0] == 0),
+                (at.lanes, at.clock, metrics, haul.tally + carry[2].tally),
+                (carry[0].lanes, carry[0].clock, carry[1], carry[2].tally),
+            )
+            return Position(at.state, lanes, clock), metrics, haul._replace(tally=tally)
 
         metrics, haul = _zeros_like(jax.eval_shape(once, at)[1:])
         return jax.lax.while_loop(going, body, (at, metrics, haul._replace(tally=sums)))
-
-    def take_tally(self) -> Tally:
-        (episodes, returns, lengths), self.sums = self.sums.tolist(), np.zeros(3, np.float32)
-        return Tally(int(episodes), returns, lengths)
 
 
 def _zeros_like(shapes: Any) -> Any:

@@ -6,6 +6,7 @@ import fnmatch
 import tomllib
 from collections.abc import Mapping
 from importlib import resources
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from upside import algorithms
@@ -25,23 +26,66 @@ def presets() -> dict[str, dict[str, dict[str, Any]]]:
     return tomllib.loads(resources.files(__package__).joinpath("presets.toml").read_text())
 
 
+def read_preset(file: str) -> dict[str, Any]:
+    """Return the entries of a TOML file of settings, with any headings dropped."""
+    try:
+        table = tomllib.loads(Path(file).expanduser().read_text("utf-8-sig"))
+    except FileNotFoundError:
+        raise UsageError(f"there is no preset file {file}") from None
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise UsageError(f"{file} is not a TOML file in UTF-8: {error}") from None
+    entries: dict[str, Any] = {}
+    pending = list(table.items())
+    for name, value in pending:
+        key = name.strip().lower().replace("-", "_").replace(" ", "_")
+        if isinstance(value, dict):
+            pending += [
+                *value.items(),
+                *[("algorithm", name)] * (name.lower() in algorithms.CLASS_NAMES),
+            ]
+        elif entries.setdefault(key, value) != value:
+            raise UsageError(f"{file} gives {key} twice: {entries[key]!r} and {value!r}")
+    if not entries:
+        raise UsageError(f"{file} holds no settings")
+    return entries
+
+
+def _built_in(name: str, source: Source, options: Options) -> tuple[dict[str, Any], str | None]:
+    values: dict[str, Any] = {}
+    used, standard = (
+        None,
+        not (source.customised or options.delay_rewards or options.max_episode_steps),
+    )
+    for pattern, table in presets().items():
+        found = table.get("all", {}) | table.get(name, {})
+        if found and fnmatch.fnmatchcase(source.id or "", pattern) and (standard or "*" in pattern):
+            values, used = values | found, pattern
+    return values, used
+
+
 def choose(
-    algorithm: str | Algorithm[Any], changes: Mapping[str, Any], source: Source, options: Options
+    algorithm: str | Algorithm[Any] | None,
+    changes: Mapping[str, Any],
+    source: Source,
+    options: Options,
 ) -> Choice:
     if isinstance(own := changes.get("encoder"), str) and own.lower() != "none":
         changes = {**changes, "encoder": load_object(own)}
+    from_file = read_preset(options.preset) if options.preset else {}
+    meant_for = str(from_file.pop("algorithm", "")).strip().lower()
+    algorithm = algorithm or meant_for or "ppo"
     if isinstance(algorithm, Algorithm):
-        return Choice(algorithm.replace(**changes), options.steps or algorithm.default_steps, None)
-    if not isinstance(algorithm, str):
+        kind, values, used = type(algorithm), algorithm.values(), None
+    elif isinstance(algorithm, str):
+        kind = algorithms.named(algorithm)
+        values, used = _built_in(kind.name, source, options)
+    else:
         raise UsageError(
             f"give the algorithm as a name or an instance, like PPO(), not {algorithm}"
         )
-    kind, used = algorithms.named(algorithm), None
-    values: dict[str, Any] = {}
-    standard = not (source.customised or options.delay_rewards or options.max_episode_steps)
-    for pattern, table in presets().items():
-        found = table.get("all", {}) | table.get(kind.name, {})
-        if found and fnmatch.fnmatchcase(source.id or "", pattern) and (standard or "*" in pattern):
-            values, used = values | found, pattern
-    steps = values.pop("steps", kind.default_steps)
-    return Choice(kind(**values | dict(changes)), options.steps or steps, used)
+    if meant_for not in ("", kind.name):
+        raise UsageError(f"{options.preset} is for {meant_for}, not for {kind.name}")
+    values |= from_file
+    steps = Options(steps=values.pop("steps", kind.default_steps)).steps or kind.default_steps
+    chosen = kind(**values | dict(changes))
+    return Choice(chosen, steps if options.steps is None else options.steps, options.preset or used)

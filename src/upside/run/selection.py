@@ -9,61 +9,93 @@ import numpy as np
 from upside.core.protocols import Policy
 from upside.core.reports import margin
 from upside.core.seeds import Purpose, SeedStream
+from upside.run.checkpoint import Standing
+from upside.run.history import recent
 from upside.run.judge import EPISODES, Judge
 
 _GLANCE = 16  # episodes
 _TRAINING_STEPS_PER_CHECKING_STEP = 4
-_FIRST_HEAT = 8  # episodes, at most
+_FIRST_HEAT = 96  # episodes of all the candidates together, at most
 _CHEAP_STEP, _CHEAP_RACE = 1e-3, 320_000  # seconds, and the steps that a race may then take
+_AFTER_TRAINING = 2**28  # the number of the first episode that is played then
+
+
+def nominate(standing: Standing, policy: Policy, wanted: int) -> None:
+    """Keep the latest row's policy if it is the peak, or one of `wanted` evenly spaced late ones."""
+    rows, steps = standing.rows, int(standing.rows[-1]["steps"])
+    now = recent(rows, "return")
+    if now is not None and (
+        standing.peak is None or now >= (recent(rows, "return", standing.peak) or 0)
+    ):
+        standing.peak = steps
+    if len(standing.candidates) < min(1.5 * steps / standing.budget - 0.5, 1) * wanted:
+        standing.candidates.append(steps)
+    kept = {"untrained", *map(str, (standing.peak, *standing.candidates))}
+    everyone = standing.policies | {str(steps): policy}
+    standing.policies = {name: each for name, each in everyone.items() if name in kept}
+
+
+def fell_from_peak(standing: Standing) -> bool:
+    """Whether the training return is now below its peak by more than it usually wavers."""
+    curve = np.array([row["return"] for row in standing.rows if "return" in row])
+    if standing.peak is None or len(curve) < 8:
+        return False
+    peak, now = (recent(standing.rows, "return", step) or 0 for step in (standing.peak, math.inf))
+    return bool(
+        peak - now > 0.03 * np.ptp(curve) + 2 * np.median(abs(np.diff(curve[len(curve) // 2 :])))
+    )
 
 
 class Selector:
     def __init__(self, judge: Judge, seed: int) -> None:
         self._judge, self._stream = judge, SeedStream.of(seed, Purpose.SELECTION)
-        self._episodes_used = 0
-        self.next_check = 0  # in training steps
-        self.candidates: dict[int, Policy] = {}  # by step
+        self._used = _AFTER_TRAINING
 
     def _fresh(self, count: int) -> np.ndarray:
-        self._episodes_used += count
-        return self._stream.at(self._episodes_used - count + np.arange(count))
+        self._used += count
+        return self._stream.at(self._used - count + np.arange(count))
 
-    def confirms(self, policy: Policy, sampling: bool, target: float, steps: int) -> bool:
-        """Glance at the policy, and if it looks good enough, make sure on many episodes."""
-        result = self._judge.play(policy, self._fresh(_GLANCE), sampling)
-        self.next_check = steps + _TRAINING_STEPS_PER_CHECKING_STEP * int(result.lengths.sum())
+    def confirms(
+        self, policy: Policy, sampling: bool, target: float, number: int
+    ) -> tuple[bool, int]:
+        """Glance at the policy, and if it looks good enough, make sure on many episodes.
+
+        Return the answer, and the training steps to let pass before the next check.
+        """
+        seeds = self._stream.at(number * (_GLANCE + EPISODES) + np.arange(_GLANCE + EPISODES))
+        result = self._judge.play(policy, seeds[:_GLANCE], sampling)
+        pause = _TRAINING_STEPS_PER_CHECKING_STEP * int(result.lengths.sum())
         if result.mean < target:
-            return False
-        result = self._judge.play(policy, self._fresh(EPISODES), sampling)
-        return result.mean - margin(result.returns, confidence=0.8) >= target
+            return False, pause
+        result = self._judge.play(policy, seeds[_GLANCE:], sampling)
+        return result.mean - margin(result.returns, confidence=0.8) >= target, pause
 
-    def nominate(self, policy: Policy, steps: int, budget: int, wanted: int) -> None:
-        """Keep evenly spaced policies from the last two thirds of the run."""
-        if len(self.candidates) < min(1.5 * steps / budget - 0.5, 1) * wanted:
-            self.candidates[steps] = policy
-
-    def best(self, sampling: bool, episode_length: float, step_seconds: float) -> int:
-        """Race the candidates by successive halving, and return the winner's step.
+    def best(
+        self,
+        candidates: dict[int, Policy],
+        sampling: bool,
+        episode_length: float,
+        step_seconds: float,
+    ) -> int:
+        """Race policies by successive halving, and return the winner's step.
 
         The later wins a tie, and the last wins outright if no race can be afforded.
         """
-        totals, last = dict.fromkeys(self.candidates, 0.0), max(self.candidates)
+        totals, last = dict.fromkeys(candidates, 0.0), max(candidates)
         steps = max(
             last / _TRAINING_STEPS_PER_CHECKING_STEP, _CHEAP_RACE * (step_seconds < _CHEAP_STEP)
         )
         heats = max(math.floor(math.log2(len(totals))), 1)
-        count = min(int(steps / (heats * len(totals) * episode_length)), _FIRST_HEAT)
+        count = min(
+            int(steps / (heats * len(totals) * episode_length)), max(_FIRST_HEAT // len(totals), 8)
+        )
         while len(totals) > 1 and count:
             seeds = self._fresh(count)
             for step in totals:
-                totals[step] += self._judge.play(
-                    self.candidates[step], seeds, sampling
-                ).returns.sum()
+                totals[step] += self._judge.play(candidates[step], seeds, sampling).returns.sum()
             ranked = sorted(totals, key=lambda step: (totals[step], step))
-            totals, count = (
-                {step: totals[step] for step in ranked[-(len(ranked) // 2) :]},
-                2 * count,
-            )
+            totals = {step: totals[step] for step in ranked[-(len(ranked) // 2) :]}
+            count *= 2
         return max(totals)
 
     def sampling_is_better(self, policy: Policy, count: int) -> bool:

@@ -69,6 +69,8 @@ def _likely_reason(
             f"Every episode returned {result.mean:g}, so there was nothing to learn from. Reward "
             "progress towards the goal, or start some episodes nearer to it."
         )
+    if not history:
+        return "It has only seen the logs. Give it more or better ones, or train for some steps."
     if episodes < _FEW_EPISODES:
         return f"Too few episodes ended in training ({episodes}). Train for more steps."
     if codec.actions.widest_range > _VAST_RANGE:

@@ -1,8 +1,11 @@
-"""A pytree and a JSON header in one safetensors file. Reading one runs no code."""
+"""Trees of arrays and a JSON header in one safetensors file. Reading one runs no code."""
 
 from __future__ import annotations
 
+import contextlib
 import os
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,31 +21,66 @@ def _name(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
-def save_arrays(path: Path, tree: Any, header: dict[str, Any]) -> None:
+def _is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _checksum(array: np.ndarray) -> int:
+    return zlib.crc32(array.reshape(-1).view(np.uint8).data)
+
+
+def save_arrays(path: Path, tree: Any, header: dict[str, Any], former: Path | None = None) -> None:
+    """Write a file in one step. The one that it replaces becomes `former`, if that is given."""
     arrays = {
-        _name(at): np.asarray(leaf, order="C") for at, leaf in jax.tree.leaves_with_path(tree)
+        _name(at): np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf, order="C")
+        for at, leaf in jax.tree.leaves_with_path(tree)
     }
-    with replacing(path) as draft:
+    checksums = {name: _checksum(array) for name, array in arrays.items()}
+    with replacing(path, former) as draft:
         try:
-            save_file(arrays, draft, {"upside": to_json({"format": FORMAT} | header)})
+            save_file(
+                arrays, draft, {"upside": to_json({"format": FORMAT, **header, "crc32": checksums})}
+            )
         except SafetensorError as error:
             raise OSError(f"cannot write {path}: {error}") from None
         os.chmod(draft, path.parent.stat().st_mode & 0o666)  # safetensors makes it private
 
 
-def read_header(path: Path) -> dict[str, Any]:
-    with reading(path), safe_open(path, "np") as file:
-        return versioned(file.metadata()["upside"], path)
+class ArrayFile:
+    def __init__(self, file: Any, path: Path) -> None:
+        self._file, self.header = file, versioned(file.metadata()["upside"], path)
 
+    def array(self, name: str) -> np.ndarray:
+        array = self._file.get_tensor(name)
+        if _checksum(array) != self.header["crc32"][name]:
+            raise ValueError(f"{name} does not match its checksum")
+        return array
 
-def read_arrays(path: Path, like: Any) -> Any:
-    """Fill a tree of the same structure and shapes as `like`."""
-    with reading(path), safe_open(path, "np") as file:
+    def fits(self, like: Any, prefix: str) -> bool:
+        """Whether the arrays under a prefix have the names and the leading axes of this tree's."""
+        wanted = {prefix + _name(at): leaf.shape for at, leaf in jax.tree.leaves_with_path(like)}
+        return wanted.keys() == {
+            name for name in self.header["crc32"] if name.startswith(prefix)
+        } and all(
+            tuple(self._file.get_slice(name).get_shape())[: len(shape)] == shape
+            for name, shape in wanted.items()
+        )
+
+    def tree(self, like: Any, prefix: str = "") -> Any:
+        """Fill a tree of the same structure and shapes as `like`."""
 
         def read(at: Any, expected: Any) -> jax.Array:
-            array = file.get_tensor(_name(at))
+            name = prefix + _name(at)
+            array = jax.device_put(self.array(name))
+            array = jax.random.wrap_key_data(array) if _is_key(expected) else array
             if (array.shape, array.dtype) != (expected.shape, expected.dtype):
-                raise ValueError(f"{_name(at)} has shape {array.shape}, not {expected.shape}")
-            return jax.device_put(array)
+                raise ValueError(f"{name} has shape {array.shape}, not {expected.shape}")
+            return array
 
         return jax.tree.map_with_path(read, like)
+
+
+@contextlib.contextmanager
+def open_arrays(path: Path) -> Iterator[ArrayFile]:
+    with reading(path), safe_open(path, "np") as file:
+        yield ArrayFile(file, path)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from upside.core.errors import UpsideError, UsageError
+from upside.core.errors import Damaged, UpsideError, UsageError
 
 FORMAT = 1
 
@@ -29,21 +29,51 @@ def to_json(data: Any, indent: int | None = None) -> str:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, former: Path | None = None) -> Iterator[Path]:
     """Give a draft to write, which then takes the place of `path` in one step."""
     draft = path.with_name(f".{path.name}.draft")
     try:
         yield draft
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
+        if former and path.exists():
+            path.replace(former)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 
 
-def write_json(path: Path, data: dict[str, Any]) -> None:
+def output_file(name: str | os.PathLike[str], *suffixes: str) -> Path:
+    """Return a path to write, if its ending shows that nothing of another kind would be replaced."""
+    path = Path(name).expanduser()
+    if path.suffix.lower() not in suffixes or path.is_dir():
+        raise UsageError(f"{name} must be a file that ends in {' or '.join(suffixes)}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Hold a folder's lock. The system lets go of it however the process ends."""
+    import filelock  # slow to import
+
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held = filelock.FileLock(folder / ".lock", thread_local=False).acquire(timeout=0)
+    except filelock.Timeout:
+        raise UsageError(f"another process is writing to {folder}") from None
+    with held:
+        yield
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as draft:
-        draft.write_text(to_json({"format": FORMAT} | data, indent=2) + "\n")
+        draft.write_bytes(data)
+
+
+def write_json(path: Path, data: dict[str, Any]) -> None:
+    write_bytes(path, (to_json({"format": FORMAT} | data, indent=2) + "\n").encode())
 
 
 @contextlib.contextmanager
@@ -56,7 +86,7 @@ def reading(path: Path) -> Iterator[None]:
     except (UpsideError, OSError):
         raise
     except Exception as error:
-        raise UsageError(f"{path} is damaged ({type(error).__name__}: {error})") from None
+        raise Damaged(f"{path} is damaged ({type(error).__name__}: {error})") from None
 
 
 def versioned(text: str, path: Path) -> dict[str, Any]:

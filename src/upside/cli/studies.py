@@ -1,0 +1,67 @@
+"""The commands that deal with many runs."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from argparse import Namespace
+
+from upside import studies
+from upside.cli.commands import Result
+from upside.cli.flags import given, pairs
+from upside.core.errors import UsageError
+from upside.core.options import EnvOptions, ResumeOptions, StudyOptions, TuneOptions
+from upside.report.results import Study
+from upside.run.presets import read_preset
+from upside.study.tuning import Tuning
+
+
+def _told(result: Study | Tuning) -> Result:
+    if isinstance(result, Study):
+        return result.to_json(), f"\n{result}\n\nSaved in {os.path.relpath(result.folder)}."
+    file = os.path.relpath(result.preset)
+    holds = (
+        "the tuned settings"
+        if result.improved
+        else "the defaults, since nothing better was confirmed"
+    )
+    return (
+        result.to_json(),
+        f"\n{result.confirmation}\n\n{file} holds {holds}. Use it with: --preset {shlex.quote(file)}",
+    )
+
+
+def train(arguments: Namespace) -> Result:
+    if arguments.env is None:
+        raise UsageError("--seeds needs an environment, to score each seed in")
+    options, settings = given(arguments, StudyOptions), pairs(arguments.set, "--set")
+    in_file = read_preset(options["preset"]).get("algorithm") if "preset" in options else None
+    algorithm = arguments.algo or in_file or "ppo"
+    return _told(
+        studies.compare(arguments.env, [algorithm], settings=settings, report=False, **options)
+    )
+
+
+def compare(arguments: Namespace) -> Result:
+    options, settings = given(arguments, StudyOptions), pairs(arguments.set, "--set")
+    return _told(studies.compare(arguments.env, arguments.algos, settings=settings, **options))
+
+
+def tune(arguments: Namespace) -> Result:
+    options, settings = given(arguments, TuneOptions), pairs(arguments.set, "--set")
+    return _told(studies.tune(arguments.env, arguments.algo, settings=settings, **options))
+
+
+def resume(arguments: Namespace) -> Result:
+    return _told(
+        studies.resume_study(arguments.run, arguments.env, **given(arguments, ResumeOptions))
+    )
+
+
+def report(arguments: Namespace) -> Result:
+    page = studies.write_report(
+        arguments.run, arguments.env, out=arguments.out, **given(arguments, EnvOptions)
+    )
+    return {
+        "report": str(page)
+    }, f"The report is {page}, with its figures and results.csv beside it."

@@ -1,0 +1,101 @@
+"""The behaviour function of upside-down RL with a baseline."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from upside.core.experience import Percept
+from upside.core.protocols import NeuralAlgorithm
+from upside.core.spec import Spec
+from upside.maths.distributions import Distribution
+from upside.maths.noise import uniform_noise
+from upside.networks.encoder import Encoder
+from upside.networks.layers import MLP, Initialiser, replace
+from upside.networks.orders import Order, Repertoire
+
+
+def outputs(
+    head: MLP, features: Array, advice: Array | float, heed: Array | float
+) -> tuple[Array, Array]:
+    """Return f and g, where f + label × g are logits and means. One output of each weighs the advice."""
+    usual, slope = (x[..., 1:] + x[..., :1] * advice for x in jnp.split(head(features), 2, axis=-1))
+    return heed * advice + usual, slope
+
+
+class Behaviour(eqx.Module):
+    """B(observation, order, labels) → action. Its carry is an `Order`.
+
+    One head does its best and the other obeys, so that learning to fail on cue cannot spoil the
+    first. The second is advised of what the first would do, and learns when to follow or defy that.
+    """
+
+    encoder: Encoder
+    heads: tuple[MLP, MLP]
+    ambition: Float[Array, "heads"]  # the labels that each asks for
+    log_std: Array
+    repertoire: Repertoire
+    order: Array  # at the start of an episode
+    practising: Array  # whether a made-up order takes its place
+
+    def __init__(
+        self, settings: NeuralAlgorithm[Any], spec: Spec, log_std: float, draw: Initialiser
+    ) -> None:
+        self.encoder = Encoder(spec, draw, settings.normalize, settings.encoder)
+        self.repertoire = Repertoire.empty(spec)
+        widths = (self.size, *settings.net_arch, 2 * (1 + spec.options + spec.dials))
+        best, obedient = (MLP(widths, settings.activation, draw, last_gain=0.0) for _ in range(2))
+        self.heads, self.ambition = (best, obedient), jnp.zeros(2)
+        self.log_std, self.practising = jnp.float32(log_std), jnp.array(False)
+        nothing = self.repertoire.low
+        self.order = Order(nothing, nothing, jnp.full(1, float(spec.limit)), jnp.zeros(1)).carry
+
+    @property
+    def spec(self) -> Spec:
+        return self.encoder.spec
+
+    @property
+    def size(self) -> int:
+        """The number of features."""
+        return self.encoder.size + self.repertoire.size
+
+    def features(self, encoded: Array, percept: Percept, order: Order) -> Array:
+        return jnp.concatenate([encoded, self.repertoire.features(order, percept)], axis=-1)
+
+    def consider(self, percept: Percept, order: Order) -> tuple[Array, Array, Array]:
+        """Return the features, the advice, and the outputs to act on."""
+        encoded, ordered = self.encoder(percept), order.any[..., None]
+        features = self.features(encoded, percept, order)
+        unordered = jnp.where(jnp.arange(self.size) < self.encoder.size, features, 0)
+        advice, better = outputs(self.heads[0], unordered, 0.0, 0.0)
+        usual, closer = outputs(self.heads[1], features, advice, self.repertoire.keenness(order))
+        best, obedient = advice + self.ambition[0] * better, usual + self.ambition[1] * closer
+        return features, advice * ordered, jnp.where(ordered, obedient, best)
+
+    def distribution(self, outputs: Array, mask: Array, log_std: Array) -> Distribution:
+        return Distribution.of(outputs, jnp.full(self.spec.dials, log_std), mask, self.spec)
+
+    def ranges(self) -> Float[Array, "quantities 2"]:
+        return jnp.stack([self.repertoire.low, self.repertoire.high], axis=-1)
+
+    def commanded(self, command: Array) -> Behaviour:
+        """An order is brought within the range. A horizon alone asks for the highest return."""
+        low, high = self.repertoire.low, self.repertoire.high
+        given, timed = ~jnp.isnan(command[:-1]), ~jnp.isnan(command[-1:])
+        desired = jnp.where(given, command[:-1].clip(low, high), high)
+        given |= timed & ~given.any() & (jnp.arange(len(given)) == 0)
+        horizon = jnp.where(timed, command[-1:], self.spec.limit)
+        return replace(self, order=Order(desired * given, 1.0 * given, horizon, jnp.zeros(1)).carry)
+
+    def initial_carry(self, noise: Array) -> Array:
+        draws = uniform_noise(noise * 2**23, jnp.zeros((), int), 3 * len(self.repertoire.low))
+        made_up = self.repertoire.practice(draws.reshape(3, -1))
+        return jnp.where(self.practising, made_up.carry, self.order)
+
+    def __call__(self, carry: Array, percept: Percept, noise: Array) -> tuple[Array, Array]:
+        order = Order.of(carry).after(percept)
+        *_, chosen = self.consider(percept, order)
+        return order.carry, self.distribution(chosen, percept.mask, self.log_std).sample(noise)

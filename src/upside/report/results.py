@@ -1,0 +1,196 @@
+"""The results of a run or a study, as read from its folder."""
+
+from __future__ import annotations
+
+import csv
+import functools
+import io
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from upside.report import statistics
+from upside.report.text import duration, number, printable, table
+from upside.store.files import read_json
+from upside.store.folder import FAILURE, METRICS, RESULT, RUN, RunFolder
+
+
+@dataclass(frozen=True)
+class Run:
+    seed: int
+    folder: Path
+
+    @functools.cached_property
+    def result(self) -> dict[str, Any]:
+        """The verdict, or nothing if the run has not finished."""
+        return read_json(self.folder / RESULT) if (self.folder / RESULT).exists() else {}
+
+    @property
+    def description(self) -> dict[str, Any]:
+        return RunFolder(self.folder).description() if (self.folder / RUN).exists() else {}
+
+    @property
+    def rows(self) -> list[dict[str, float]]:
+        return RunFolder(self.folder).rows() if (self.folder / METRICS).exists() else []
+
+    @property
+    def problem(self) -> str | None:
+        if "mean" in self.result:
+            return None
+        if self.result:
+            return "it had no environment to be scored in"
+        failure = self.folder / FAILURE
+        return failure.read_text("utf-8").strip() if failure.exists() else "it has not finished"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One algorithm with one choice of settings."""
+
+    label: str
+    runs: list[Run]
+
+    @property
+    def scored(self) -> list[Run]:
+        return [run for run in self.runs if not run.problem]
+
+    @property
+    def scores(self) -> np.ndarray:
+        return np.array([run.result["mean"] for run in self.scored])
+
+    @property
+    def figures(self) -> dict[str, float]:
+        """The user's figures from `info`, as means over the seeds."""
+        tables = [run.result["figures"] for run in self.scored]
+        values = {
+            name: [t[name] for t in tables if t.get(name) is not None] for t in tables for name in t
+        }
+        return {name: float(np.mean(each)) for name, each in values.items() if each}
+
+    def typical(self, key: str) -> float:
+        return float(np.median([run.result[key] for run in self.scored]))
+
+
+@dataclass(frozen=True)
+class Study:
+    """What `compare` returns."""
+
+    folder: Path
+    env: str
+    entries: list[Entry]
+
+    @property
+    def scores(self) -> dict[str, np.ndarray]:
+        """Each seed's mean return, for each entry that has any, best first."""
+        return {entry.label: entry.scores for entry in self.ranked}
+
+    @property
+    def ranked(self) -> list[Entry]:
+        return sorted((e for e in self.entries if e.scored), key=lambda entry: -entry.scores.mean())
+
+    @property
+    def winner(self) -> str | None:
+        return statistics.conclusion(self.scores)[0]
+
+    @property
+    def verdict(self) -> str:
+        return statistics.conclusion(self.scores)[1]
+
+    @property
+    def problems(self) -> list[str]:
+        return [
+            f"{entry.label}, seed {run.seed}, has no score: {run.problem}"
+            for entry in self.entries
+            for run in entry.runs
+            if run.problem
+        ]
+
+    def improvement(self) -> dict[str, dict[str, float]]:
+        """The chance that a seed of one entry beats a seed of another."""
+        scores = self.scores
+        return {
+            name: {
+                other: statistics.probability_of_improvement(ours, scores[other])
+                for other in scores
+                if other != name
+            }
+            for name, ours in scores.items()
+        }
+
+    def to_json(self) -> dict[str, Any]:
+        entries = {}
+        for entry in self.ranked:
+            mean, iqm = statistics.mean(entry.scores), statistics.interquartile_mean(entry.scores)
+            entries[entry.label] = {
+                "seeds": [run.seed for run in entry.scored],
+                "scores": entry.scores.tolist(),
+                "mean": mean.value,
+                "mean_interval": mean[1:],
+                "iqm": iqm.value,
+                "iqm_interval": iqm[1:],
+                **{key: [run.result[key] for run in entry.scored] for key in ("steps", "seconds")},
+                "runs": [str(run.folder) for run in entry.scored],
+                "figures": entry.figures,
+            }
+        return {
+            "study": str(self.folder),
+            "entries": entries,
+            "probability_of_improvement": self.improvement(),
+            "winner": self.winner,
+            "verdict": self.verdict,
+            "problems": self.problems,
+        }
+
+    def summary(self) -> list[list[str]]:
+        """Return a table with a header."""
+        rows = [["", "mean", "95% interval", "IQM", "95% interval", "steps", "time", "each seed"]]
+        for entry in self.ranked:
+            row = [entry.label]
+            for value, low, high in (
+                statistics.mean(entry.scores),
+                statistics.interquartile_mean(entry.scores),
+            ):
+                row += [
+                    number(value),
+                    f"{number(low)} to {number(high)}" if np.isfinite(low) else "",
+                ]
+            pace = f"{entry.typical('steps'):,.0f}", duration(entry.typical("seconds"))
+            rows.append([*row, *pace, "; ".join(map(number, entry.scores))])
+        return rows
+
+    def chances(self) -> list[list[str]]:
+        """Return the probabilities of improvement as a table, or nothing for one entry."""
+        chances = self.improvement()
+        rows = [
+            [name, *(f"{own[o]:.0%}" if o in own else "" for o in chances)]
+            for name, own in chances.items()
+        ]
+        return [["chance of a seed to beat one of", *chances], *rows] if len(rows) > 1 else []
+
+    def __str__(self) -> str:
+        blocks = [table(rows) for rows in (self.summary(), self.chances()) if rows[1:]]
+        blocks.append([*self.problems, *[self.verdict] * (len(self.entries) > 1)])
+        return printable("\n\n".join("\n".join(lines) for lines in blocks if lines))
+
+    def csv(self) -> str:
+        """Return a row for each run."""
+        names = sorted({name for entry in self.entries for name in entry.figures})
+        keys, text = ("mean", "std", "episodes", "steps", "seconds"), io.StringIO()
+        rows: list[list[Any]] = [
+            ["entry", "seed", *keys, *(f"info/{name}" for name in names), "problem"]
+        ]
+        for entry in self.entries:
+            for run in entry.runs:
+                figures = map(run.result.get("figures", {}).get, names)
+                rows.append(
+                    [entry.label, run.seed, *map(run.result.get, keys), *figures, run.problem]
+                )
+        csv.writer(text).writerows(map(_inert, row) for row in rows)
+        return text.getvalue()
+
+
+def _inert(cell: Any) -> Any:
+    """Keep a spreadsheet from running text as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@")) else cell

@@ -1,0 +1,152 @@
+"""Showing an agent in a window, or writing a video of it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import itertools
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from upside.core.errors import UsageError, import_extra
+from upside.core.options import WatchOptions
+from upside.core.reports import Episode
+from upside.envs.lane import env_name
+from upside.envs.source import resolve
+from upside.envs.task import Task
+from upside.run.agent import Agent
+from upside.run.evaluation import recorded_environment
+from upside.run.judge import evaluation_seeds
+from upside.run.playing import Ordered, moments
+from upside.store.files import output_file, replacing
+from upside.store.folder import RunFolder
+
+_FASTEST_GIF = 50  # frames a second; viewers slow down anything faster
+_GIF_FILTER = "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1:dither=none"
+
+
+class CannotRender(UsageError):
+    """The environment draws no pictures."""
+
+
+def _rendering(agent: Agent, env: Any, options: WatchOptions, mode: str) -> Task:
+    """Open the environment so that it renders, by its `render_mode` argument if it takes one."""
+    if env is None:
+        env, options = recorded_environment(agent.folder and RunFolder(agent.folder), options)
+    source = resolve(env, options)
+    sample = source.make() if source.make else source.instance
+    name, modes = env_name(sample), getattr(sample, "metadata", {}).get("render_modes", ())
+    if source.make and isinstance(sample, gym.Env):
+        sample.close()
+    own = type(getattr(sample, "unwrapped", sample))
+    if not issubclass(own, gym.Env) or own.render is gym.Env.render:
+        raise CannotRender(f"{name} has no render method, so there is nothing to show")
+    wanted = mode if mode in modes else "rgb_array"
+    if source.make and wanted in modes:
+        factory = source.factory
+        parameters = inspect.signature(factory).parameters.values() if factory else ()
+        if not factory or any(
+            p.name == "render_mode" or p.kind is p.VAR_KEYWORD for p in parameters
+        ):
+            kwargs = (options.env_kwargs or {}) | {"render_mode": wanted}
+            source = resolve(env, options.replace(env_kwargs=kwargs))
+    if wanted != mode:
+        make = source.make or (lambda: sample)
+        source = dataclasses.replace(source, make=functools.partial(_in_a_window, make))
+    task = Task(source, agent.codec.perception, options)
+    task.adopt(agent.codec)
+    return task
+
+
+def _in_a_window(make: Any) -> gym.Env[Any, Any]:
+    env = make()
+    if env.render_mode != "rgb_array" or "render_fps" not in env.metadata:
+        raise CannotRender(
+            f'{env_name(env)} needs render_mode="rgb_array" and a render_fps in its metadata'
+        )
+    return gym.wrappers.HumanRendering(env)
+
+
+class _Video:
+    """Passes frames to FFmpeg as they come, so that a long video takes no more memory."""
+
+    def __init__(self, path: Path, gif: bool) -> None:
+        self._ffmpeg = import_extra("imageio_ffmpeg", "video", "Writing a video")
+        self._path, self._gif = path, gif
+        self._writer: Any = None
+
+    def add(self, env: gym.Env[Any, Any]) -> None:
+        frame = env.render()
+        if not (isinstance(frame, np.ndarray) and frame.ndim == 3 and frame.shape[2] in (3, 4)):
+            raise CannotRender(
+                f'{env_name(env)}.render() gave no RGB picture. It needs render_mode="rgb_array".'
+            )
+        if self._writer is None:
+            self._shape, rate = frame.shape, env.metadata.get("render_fps") or 30
+            how = {"codec": "libx264", "macro_block_size": 2, "output_params": ["-f", "mp4"]}
+            if self._gif:
+                filters = ["-f", "gif", "-vf", f"fps={min(rate, _FASTEST_GIF)},{_GIF_FILTER}"]
+                how = {
+                    "codec": "gif",
+                    "pix_fmt_out": "pal8",
+                    "macro_block_size": 1,
+                    "output_params": filters,
+                }
+            self._writer = self._ffmpeg.write_frames(
+                self._path, frame.shape[1::-1], fps=rate, ffmpeg_log_level="error", **how
+            )
+            self._writer.send(None)
+        if frame.shape != self._shape:
+            raise UsageError(
+                f"{env_name(env)}.render() changed its size from {self._shape} to {frame.shape}"
+            )
+        self._writer.send(np.ascontiguousarray(frame[..., :3], np.uint8))
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
+
+
+@contextlib.contextmanager
+def _filming(name: str | None) -> Iterator[_Video | None]:
+    if name is None:
+        if sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"} & set(
+            os.environ
+        ):
+            raise UsageError(
+                "there is no display for a window. Write a file with --video agent.mp4"
+            )
+        yield None
+        return
+    path = output_file(name, ".mp4", ".gif")
+    if sys.platform == "linux" and "DISPLAY" not in os.environ:
+        os.environ.setdefault("MUJOCO_GL", "egl")
+    with (
+        replacing(path) as draft,
+        contextlib.closing(_Video(draft, path.suffix.lower() == ".gif")) as video,
+    ):
+        yield video
+
+
+def watch(
+    agent: Agent, env: Any, options: WatchOptions, most_steps: int | None = None
+) -> list[Episode]:
+    """Play the first episodes of an evaluation, and return those that ended."""
+    player, played = Ordered(agent, options), []
+    mode = "human" if options.video is None else "rgb_array"
+    with _filming(options.video) as video, _rendering(agent, env, options, mode) as task:
+        playing = moments(task, player, evaluation_seeds(options.episodes, options.seed))
+        with contextlib.closing(playing):
+            for moment in itertools.islice(playing, most_steps):
+                if video:
+                    video.add(moment.lane.env)
+                played += filter(None, [moment.finished])
+    return played

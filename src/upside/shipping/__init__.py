@@ -1,0 +1,1 @@
+"""Writing an agent as one ONNX file."""

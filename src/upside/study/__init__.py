@@ -1,0 +1,1 @@
+"""Many runs: seeds, comparisons and tuning, here or on a Ray cluster."""

@@ -1,0 +1,208 @@
+"""Recording episodes, and learning from Minari datasets and CSV files."""
+
+import json
+from pathlib import Path
+
+import gymnasium as gym
+import h5py
+import minari
+import numpy as np
+import pytest
+from gymnasium import spaces
+from hypothesis import given
+from hypothesis import strategies as st
+from tasks import Collect, Counter, Moody, assert_same, play, resume, train
+from test_awkward import Everything
+
+import upside
+from upside.cli.main import run
+from upside.core.actions import ActionCodec
+from upside.core.codec import Codec
+from upside.core.protocols import Perception
+from upside.logs.experience import experience_of
+from upside.logs.opening import open_logs
+
+CLEAN = """episode,step,obs_0,obs_1,action,reward,terminated,share
+a,0,0,0.25,1,1200.5,0,1
+a,1,1,0.5,0,-2.25,1,0.5
+b,0,0,0.75,1,1,0,1
+b,1,1,0.125,,,,
+"""
+
+
+def experience(name, env=Collect, **codec):
+    codec = Codec(env.observation_space, env.action_space, **codec)
+    return experience_of(open_logs(name, codec), codec)[0]
+
+
+def from_csv(text):
+    Path("log.csv").write_text(text, "utf-8", newline="")
+    return experience("log.csv", figures=("share/last",))
+
+
+def test_a_csv_gives_these_transitions():
+    steps = from_csv(CLEAN)
+    assert steps.percept.vector[:, 0].tolist() == [[0, 0.25], [1, 0.5], [0, 0.75]]
+    assert steps.next_percept.vector[2, 0].tolist() == [1, 0.125]
+    assert steps.action.ravel().tolist() == [1, 0, 1]
+    assert steps.reward.ravel().tolist() == [1200.5, -2.25, 1]
+    assert steps.terminated.ravel().tolist() == [False, True, False]
+    assert steps.truncated.ravel().tolist() == [False, False, True]
+    assert steps.percept.figures.ravel().tolist() == [0, 1, 0]
+    assert steps.next_percept.figures.ravel().tolist() == [1, 0.5, 1]
+
+
+_HEADER, *_ROWS = CLEAN.splitlines(keepends=True)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        "Line 3, March\n\n" + CLEAN.replace("\nb,0", "\n,,,\n\nb,0") + "\n",
+        CLEAN.replace(",", "\t").upper(),
+        "sep=;\n" + CLEAN.replace(",", ";").replace(".", ",").replace("1200", "1.200"),
+        CLEAN.replace("1200.5", '"$1,200.50"').replace("-", "−").replace(",1,0.5\n", ",TRUE,50%\n"),
+        CLEAN.replace("obs_0,obs_1", "Observation[1], Observation[2]").replace(
+            "reward", "Reward ($)"
+        ),
+        _HEADER + "".join(_ROWS[i] for i in (1, 2, 0, 3)),
+        "".join(line.partition(",")[2].partition(",")[2] for line in (_HEADER, *_ROWS)),
+    ],
+)
+def test_a_csv_as_people_save_it_reads_the_same(text):
+    assert_same(from_csv(text), from_csv(CLEAN))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("-2.25", "oops", "line 3: reward is 'oops', not a number"),
+        ("0.75", "", "line 4: obs_1 is empty"),
+        ("0.75,1", "0.75,7", r"line 4 .*action of 7.0, outside Discrete\(2\)"),
+        ("a,1", "a,2", "line 3: step 2 follows step 0"),
+        ("1200.5,0", "1200.5,1", "line 2: the episode ends here"),
+        ("1200.5", "1200,5", "line 2 has 9 cells"),
+        ("obs_1", "other", "no column obs_1"),
+        ("reward", "pay", "no header line with a column named reward"),
+        ("share", "OBS 1", "2 columns named"),
+        ("-2.25", '"-2,25"', "mixes decimal marks"),
+    ],
+)
+def test_a_bad_row_is_named(old, new, message):
+    with pytest.raises(upside.UsageError, match=message):
+        from_csv(CLEAN.replace(old, new, 1))
+
+
+def test_an_ambiguous_number_is_not_guessed():
+    with pytest.raises(upside.UsageError, match=r"1\.200 could have decimals"):
+        from_csv("episode;obs_0;obs_1;action;reward\n1;0;0;1;1.200\n")
+
+
+def test_without_an_environment_the_spaces_come_from_the_columns():
+    Path("log.csv").write_text(
+        "episode,obs_Level,obs_pipe_0,obs_pipe_1,action,reward\n1,5,1,2,0.5,1\n1,6,2,3,-2,0"
+    )
+    dataset = open_logs("log.csv", None)
+    assert {key: leaf.shape for key, leaf in dataset.observation_space.items()} == {
+        "level": (),
+        "pipe": (2,),
+    }
+    assert dataset.action_space == spaces.Box(-2, 0.5, ())
+
+
+@given(st.integers(0, 2**31))
+def test_encoding_an_action_inverts_decoding(seed):
+    space = Everything(choices=True, dials=True, pixels=False).action_space
+    space.seed(seed)
+    codec, action = ActionCodec(space), space.sample()
+    assert_same(codec.members(codec.encode(action)[None])[0], dict(action), 1e-6)
+
+
+def test_recorded_episodes_open_in_minari_with_exact_pixels_and_masks():
+    def make():
+        return Everything(choices=True, dials=True, pixels=True)
+
+    seen = []
+
+    def rule(observation, info):
+        seen.append(observation)
+        return make().action_space.sample() | {
+            "door": int(info["action_mask"]["door"].argmax()) - 2
+        }
+
+    result = upside.record(make, rule, "logs", episodes=3)
+    episodes = list(minari.MinariDataset("logs/data"))
+    assert [episode.rewards.sum() for episode in episodes] == result.returns.tolist()
+    steps = experience("logs", make(), origin=(1e12,), perception=Perception(), unit=(1.0,))
+    assert_same(
+        steps.percept.images[0][:, 0],
+        np.array([each["picture"].transpose(1, 2, 0) for each in seen]),
+    )
+    assert (steps.percept.mask[:, 0, :6].argmax(-1) == steps.action[:, 0, 0]).all()
+    with pytest.raises(upside.UsageError, match="not an empty folder"):
+        upside.record(make, rule, "logs")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_dataset_from_minaris_own_collector_is_read_and_checked(monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(Path("store").absolute()))
+    env, rewards = (
+        minari.DataCollector(gym.make("Taxi-v4", max_episode_steps=5), record_infos=True),
+        [],
+    )
+    for seed in range(3):
+        env.reset(seed=seed)
+        rewards += [env.step(step)[1] for step in range(5)]
+    env.create_dataset("taxi/test-v0", algorithm_name="counting")
+    steps = experience("taxi/test-v0", env)
+    assert steps.reward.ravel().tolist() == rewards
+    assert steps.truncated.sum() == 3 and not steps.percept.mask.all()
+
+    with h5py.File("store/taxi/test-v0/data/main_data.hdf5", "a") as file:
+        file["episode_1/observations"].resize((5,))
+    with pytest.raises(upside.UsageError, match="episode 1 has 5 observations for 5 steps, not 6"):
+        experience("store/taxi/test-v0", env)
+    metadata = Path("store/taxi/test-v0/data/metadata.json")
+    metadata.write_text(metadata.read_text().replace('"action_space"', '"gone"'))
+    with pytest.raises(upside.UsageError, match="does not record its spaces"):
+        experience("taxi/test-v0", env)
+
+
+@pytest.mark.parametrize("name", ["udrl", "udrl-advantage"])
+def test_logs_alone_make_an_agent_that_takes_orders(name, capfd):
+    assert run("record tasks:Collect --policy tasks:Moody --episodes 200 --out logs".split()) == 0
+    capfd.readouterr()
+    assert run(f"train --data logs --algo {name} --set log_epochs=80 --out run --json".split()) == 0
+    assert json.loads(capfd.readouterr().out)["steps"] == 0
+    agent = upside.load("run")
+    assert agent.ranges == {"return": (0, 8)}
+    assert [play(agent, Collect(), 0, desired_return=wanted)[1] for wanted in (1, 4, 7)] == [
+        1,
+        4,
+        7,
+    ]
+    assert upside.evaluate(agent, Collect, episodes=8).mean >= 7
+
+
+def test_ppo_clones_the_logs_and_keeps_that_while_it_trains():
+    def rule(observation):  # one that rewards alone would never teach, since all earn the same
+        return (int(observation[0]) + 1) % 3
+
+    upside.record(Counter, rule, "logs", episodes=100)
+    agent = train(Counter, "ppo", data="logs", steps=0, out="run")
+    expected = [rule([step]) for step in range(7)]
+    for agent in (agent, resume("run", Counter, steps=4000)):  # noqa: B020
+        actions = max((play(agent, Counter(), seed)[0] for seed in range(20)), key=len)
+        assert actions == expected
+    assert upside.load("run/last.safetensors").steps == 4096
+    assert upside.record(Counter, "run", "again", episodes=5).lengths.sum() > 5
+
+
+def test_logs_of_another_environment_are_refused_before_a_folder_is_made():
+    upside.record(Collect, Moody, "logs", episodes=2)
+    with pytest.raises(
+        upside.UsageError, match=r"episode 0, step 1 has an observation of shape \(2,\)"
+    ):
+        train("CartPole-v1", data="logs", out="run")
+    assert not Path("run").exists()
