@@ -8,19 +8,13 @@ Settings were tuned on seeds from 100 up, so those are never reported.
 """
 
 import argparse
-import json
+import itertools
 import os
-import queue
 import re
 import statistics
-import subprocess
-import sys
 import tempfile
-import time
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
+from commands import ROOT, on_all_cores, upside
 
 # Budgets stand a little under their round figure, since a run finishes its last iteration.
 TARGETS = {
@@ -39,6 +33,10 @@ TARGETS = {
     "LunarLander-v3 --algo reinforce": 200,
     "LunarLander-v3 --algo dqn --steps 499000": 230,
     "LunarLanderContinuous-v3 --algo sac --steps 199000": 250,
+    "LunarLander-v3 --algo udrl-advantage --steps 985000": 260,
+    "LunarLander-v3 --algo udrl-advantage --steps 1980000 --delay-rewards": 240,
+    "InvertedDoublePendulum-v5 --algo udrl-advantage --steps 2970000 --delay-rewards --until 9100": 9000,
+    "Swimmer-v5 --algo udrl-advantage --steps 2980000 --delay-rewards --until 255": 250,
     "Swimmer-v5 --algo es": 340,
     "SwingUp-v0 --algo wann": 900,
 }
@@ -46,30 +44,20 @@ TARGETS = {
 
 def with_one_shared_weight(run):
     """Score a tuned WANN graph as it was before tuning."""
-    import upside
+    from upside import evaluate, load
 
-    agent = upside.load(run)
+    agent = load(run)
     agent.policy = agent.policy.sharing(agent.policy.shared_weight)
-    return upside.evaluate(agent).mean
+    return evaluate(agent).mean
 
 
-def train(command, seed, cores, keep):
-    core = cores.get()
+def train(command, seed, keep):
     with tempfile.TemporaryDirectory() as scratch:
         out = os.path.join(keep or scratch, re.sub(r"\W+", "-", f"{command} {seed}"))
-        flags = ["--seed", str(seed), "--out", out, "--eval-episodes", "100", "--json"]
-        start = time.perf_counter()
-        pinned = ["taskset", "-c", str(core), sys.executable, "-m", "upside", "train"]
-        try:
-            output = subprocess.check_output(
-                [*pinned, *command.split(), *flags], cwd=ROOT, stderr=subprocess.DEVNULL
-            )
-        finally:
-            cores.put(core)
-        result = json.loads(output) | {"seconds": time.perf_counter() - start}
+        result = upside(f"train {command} --seed {seed} --eval-episodes 100 --out", out)
         if "SwingUp" in command:
             result["shared"] = with_one_shared_weight(out)
-    return result
+    return result | {"seconds": result["whole"]}
 
 
 def row(label, target, scores, results):
@@ -86,22 +74,17 @@ def main():
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--keep", type=os.path.abspath, help="A folder to keep the runs in.")
     arguments = parser.parse_args()
-    cores = queue.Queue()
-    for core in os.sched_getaffinity(0):
-        cores.put(core)
+    os.chdir(ROOT)
     chosen = [command for command in TARGETS if all(word in command for word in arguments.words)]
     print("| `upside train` | Target | Median | Each seed | Steps | Seconds |\n" + "|---" * 6 + "|")
-    with ThreadPoolExecutor(cores.qsize()) as pool:
-        runs = {
-            c: [pool.submit(train, c, seed, cores, arguments.keep) for seed in arguments.seeds]
-            for c in chosen
-        }
-        for command, futures in runs.items():
-            results = [future.result() for future in futures]
-            means = [result["mean"] for result in results]
-            print(row(f"`{command}`", TARGETS[command], means, results), flush=True)
-            if shared := [result["shared"] for result in results if "shared" in result]:
-                print(row("The same graphs with one shared weight", 723, shared, results))
+    jobs = itertools.product(chosen, arguments.seeds)
+    finished = on_all_cores(lambda job: train(*job, arguments.keep), jobs)
+    for command in chosen:
+        results = list(itertools.islice(finished, len(arguments.seeds)))
+        means = [result["mean"] for result in results]
+        print(row(f"`{command}`", TARGETS[command], means, results), flush=True)
+        if shared := [result["shared"] for result in results if "shared" in result]:
+            print(row("The same graphs with one shared weight", 723, shared, results))
 
 
 if __name__ == "__main__":

@@ -17,8 +17,9 @@ def two_nodes():
     small = {"num_cpus": 1, "object_store_memory": 100 * 2**20}
     # The nodes start in another folder, so that they cannot see the user's files by accident.
     with tempfile.TemporaryDirectory(prefix="ray") as scratch:
+        os.environ |= {"RAY_TMPDIR": scratch, "HOME": scratch}
         with contextlib.chdir(scratch):
-            head = small | {"include_dashboard": False, "temp_dir": scratch}
+            head = small | {"include_dashboard": False}
             cluster = Cluster(initialize_head=True, head_node_args=head)
             second = cluster.add_node(**small)
         try:

@@ -36,7 +36,7 @@ def through_onnx(function):
         lambda x: x[:, ::-1, ::2].at[0, 1].set(x[1, 2, :3]),
         lambda x: jnp.asarray(X[0])[(4 * x).astype(int)],
         lambda x: jnp.where((x > 0.5).any(0), x.argmax(0), x.min(0)),
-        lambda x: jax.lax.fori_loop(0, 3, lambda i, total: total * x[0, i], x[1, 0]),
+        lambda x: jax.lax.fori_loop(0, jnp.array(3) + 0, lambda i, total: total * x[0, i], x[1, 0]),
         lambda x: CONVOLUTION(x),
     ],
 )

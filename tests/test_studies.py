@@ -66,7 +66,7 @@ def test_a_study_survives_a_failure_goes_on_and_reports(capfd):
         and page.count("data:video/mp4") == 2
         and "http" not in page.partition("<title>")[2][:2000]
     )
-    rows = list(csv.DictReader(Path("study/results.csv").open()))
+    rows = list(csv.DictReader(Path("study/results.csv").read_text().splitlines()))
     assert [(row["entry"], row["seed"]) for row in rows][1:3] == [("a2c", "1"), (f"'{SLY}", "0")]
     with pytest.raises(upside.UsageError, match="another study, with other options"):
         upside.compare(env, entries, **options | {"steps": 5})
@@ -109,7 +109,8 @@ def test_every_value_of_a_search_space_is_legal(name):
         assert len({algorithms.named(name)(**{setting: value}) for value in values}) == len(values)
 
 
-def test_tuning_goes_on_where_it_stopped_and_writes_a_preset():
+def test_tuning_goes_on_where_it_stopped_and_writes_a_preset(monkeypatch):
+    monkeypatch.setitem(SPACES["a2c"], "learning_rate", (1e-3, 3e-2))  # the default is too low
     fixed = {
         "gamma": 0.9,
         "gae_lambda": 1.0,

@@ -201,7 +201,7 @@ def watch(agent: Agent | Place, env: Any = None, **options: Any) -> Evaluation:
 def export(agent: Agent | Place, onnx: Place, env: Any = None, **options: Any) -> int:
     """Write an agent as one ONNX file, and return the real steps on which it was checked.
 
-    No file is written if it acts otherwise than the agent. `env` and `env_kwargs` are as in `evaluate`.
+    No file is written if it acts otherwise than the agent. `env` is as in `evaluate`.
     """
     for package in ("onnx", "onnxruntime"):
         import_extra(package, "onnx", "Export")

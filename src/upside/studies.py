@@ -31,9 +31,8 @@ def _teller(progress: bool) -> Say:
 def _with_report(study: Study, env: Any, options: EnvOptions, say: Say) -> Study:
     opening = EnvOptions(env_kwargs=options.env_kwargs, max_episode_steps=options.max_episode_steps)
     try:
-        say(
-            f"The report is {os.path.relpath(reporting.write_report(study, study.folder, env, opening))}"
-        )
+        page = reporting.write_report(study, study.folder, env, opening)
+        say(f"The report is {os.path.relpath(page)}")
     except UsageError as error:  # no reason to lose the results
         say(f"No report was written: {error}")
     return study
@@ -100,7 +99,7 @@ def tune(
 def resume_study(
     folder: Place, env: Any = None, *, progress: bool = True, **options: Any
 ) -> Study | Tuning:
-    """Go on with a comparison or a search from its folder alone. The options are those of `resume`."""
+    """Go on with a comparison or a search from its folder, with the options of `resume`."""
     given, say = ResumeOptions(**with_objects(options)), _teller(progress)
     setting, plan = comparison.recorded_setting(os.fspath(folder), env, given)
     with orderly_termination():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -108,7 +108,7 @@ class PPO(ActorSettings[State], Imitator[State]):
         (time, lanes), (actor, critic) = window.valid.shape, state.networks
         length = min(self.unroll, time)
 
-        def update(carry: tuple[ActorCritic, optax.OptState], starts: Array) -> tuple:
+        def update(carry: tuple[ActorCritic, optax.OptState], starts: Array) -> tuple[Any, Metrics]:
             (steps, appraisal), exists = sequences((window, before), starts, length)
             steps = steps._replace(valid=steps.valid & exists)
             gradient, metrics = jax.grad(loss, has_aux=True)(carry[0], steps, appraisal)
@@ -128,7 +128,7 @@ class PPO(ActorSettings[State], Imitator[State]):
         # A clone waits for its critic to catch up, and then moves gently.
         pace = jnp.where(state.cloned, _CLONE_PACE * (clock.remaining < 1 - _CRITIC_ALONE), 1)
         rate = scheduled(self.learning_rate, self.lr_schedule, clock)
-        rates = ActorCritic(pace * rate, rate)  # type: ignore[arg-type]
+        rates = ActorCritic(pace * rate, rate)
         state, metrics = self.fit(state, self.loss, window, before, rates, self.n_epochs, key)
         # The statistics move only now, so that the ratios above compared like with like.
         return _with_actor(state, state.networks.actor.observe(window)), metrics

@@ -105,16 +105,15 @@ class AdvantageUDRL(Imitator[State]):
     lr_schedule: Literal["linear", "constant"] = setting(
         "linear", "Whether it falls to zero, and target_kl to a tenth."
     )
-    gamma: float = setting(
-        0.99, "Discount; 1 is used where all rewards come last.", least=0, most=1
-    )
+    gamma: float = setting(0.99, "Discount.", least=0, most=1)
+    late_gamma: float = setting(0.997, "The same, where all rewards come last.", least=0, most=1)
     gae_lambda: float = setting(
         0.95, "From trusting the critic, 0, to the rewards, 1.", least=0, most=1
     )
-    late_lambda: float = setting(0.99, "The same, where all rewards come last.", least=0, most=1)
+    late_lambda: float = setting(0.97, "The same, where all rewards come last.", least=0, most=1)
     ent_coef: float = setting(0.008, "Weight of the entropy bonus.", least=0)
-    log_std_init: float = setting(0.0, "Log of the starting spread of continuous actions.")
-    log_std_final: float = setting(-1.0, "The same at the end of the run.")
+    log_std_init: float = setting(-0.5, "Log of the starting spread of continuous actions.")
+    log_std_final: float = setting(-1.5, "The same at the end of the run.")
 
     @property
     def figures(self) -> tuple[str, ...]:
@@ -167,19 +166,18 @@ class AdvantageUDRL(Imitator[State]):
         outlook = behaviour.repertoire.outlook
         ahead = outlook(next_order, next_values[..., 0])
         obedience += jnp.where(due, 0, ahead) - outlook(order, values[..., 0])
-        whole = late | (
-            order.given[..., 0] > 0
-        )  # an ordered return is not discounted, nor continued
+        whole = order.given[..., 0] > 0  # an ordered return is neither discounted nor continued
+        gamma = jnp.where(whole, 1, jnp.where(late, self.late_gamma, self.gamma))
         advantages = generalised_advantage(
             jnp.where(steps.valid[..., None], jnp.stack([steps.reward, obedience], axis=-1), 0),
             values,
             next_values,
-            jnp.stack([steps.terminated | ((order.given[..., 0] > 0) & over), due], axis=-1),
+            jnp.stack([steps.terminated | (whole & over), due], axis=-1),
             over[..., None],
-            jnp.stack([jnp.where(whole, 1, self.gamma), jnp.ones(whole.shape)], axis=-1),
+            jnp.stack([gamma, jnp.ones(whole.shape)], axis=-1),
             jnp.where(late, self.late_lambda, self.gae_lambda),
         )
-        spreads, advantage = [], 0
+        spreads, advantage = [], jnp.zeros(())
         for kind, past in enumerate(tutor.advantages):
             own, concern = advantages[..., kind], order.concerns[..., kind]
             spreads.append(
@@ -244,12 +242,17 @@ class AdvantageUDRL(Imitator[State]):
         start = weights, tutor.optimiser, dict.fromkeys(("loss", "value_loss", "entropy"), 0.0)
         weights, optimiser, metrics = jax.lax.fori_loop(0, updates, update, start)
 
-        # The divergence grows with the square of what is asked for.
-        batch = rows.draw(examples, seed + 1, jnp.zeros((), int), 512)
-        usual, eager = (predict(weights, batch, label)[0] for label in (0.0, 1.0))
-        allowed = 0.1 * self.target_kl + scheduled(0.9 * self.target_kl, self.lr_schedule, clock)
-        most = jnp.where(logged & obeying, _THRIFT_IN_LOGS, 1) * self.ambition
-        ambition = jnp.sqrt(allowed / abs(usual.divergence(eager).mean())).clip(max=most)
+        if logged:
+            ambition = jnp.where(obeying, _THRIFT_IN_LOGS, 1) * self.ambition
+        else:  # the divergence grows with the square of what is asked for
+            batch = rows.draw(examples, seed + 1, jnp.zeros((), int), 512)
+            usual, eager = (predict(weights, batch, label)[0] for label in (0.0, 1.0))
+            allowed = 0.1 * self.target_kl + scheduled(
+                0.9 * self.target_kl, self.lr_schedule, clock
+            )
+            ambition = jnp.sqrt(allowed / abs(usual.divergence(eager).mean())).clip(
+                max=self.ambition
+            )
         behaviour = replace(
             behaviour,
             encoder=weights.encoder,

@@ -43,7 +43,7 @@ def _agent(run: str, arguments: Namespace) -> Agent:
 
 def _followed(reports: Generator[Report, None, None], out: str | None) -> Result:
     run = api.follow(reports, best_view())
-    data = {"run": out, "steps": run.steps, "seconds": run.seconds}
+    data = {"run": out, "steps": run.steps, "seconds": run.seconds, "reached": run.reached}
     saved = f"Saved in {out}, after {run.steps:,} steps and {duration(run.seconds)}."
     return data | (
         run.verdict.to_json() if run.verdict else {}
@@ -56,7 +56,7 @@ def train(arguments: Namespace) -> Result:
         return _studies().train(arguments)
     in_file = read_preset(flags["preset"]).get("algorithm") if "preset" in flags else None
     name = arguments.env or flags.get("data", ""), arguments.algo or in_file or "ppo"
-    options = Options(**{"out": unused_folder(*name)} | flags)
+    options = Options(**flags).replace(out=flags.get("out") or unused_folder(*name))
     return _followed(
         training(arguments.env, arguments.algo, pairs(arguments.set, "--set"), options), options.out
     )

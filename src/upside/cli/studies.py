@@ -27,7 +27,7 @@ def _told(result: Study | Tuning) -> Result:
     )
     return (
         result.to_json(),
-        f"\n{result.confirmation}\n\n{file} holds {holds}. Use it with: --preset {shlex.quote(file)}",
+        f"\n{result.confirmation}\n\n--preset {shlex.quote(file)} gives {holds}.",
     )
 
 

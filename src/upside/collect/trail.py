@@ -35,7 +35,7 @@ class Trail(NamedTuple):
         carry: np.ndarray,
         numbers: np.ndarray,
     ) -> Trail:
-        """Add a window, from the log of its boards: one before each step, and one after the last."""
+        """Add a window, from the log of its boards: one for each step, and the last."""
         seeded, length = records["seeded"] & (records["elapsed"] == 0), len(log) - 1
         since, began = seeded[::-1].argmax(0), seeded.any(0)
         ages = np.where(began, since, self.ages + length)

@@ -23,7 +23,7 @@ def find_figure(name: str, figures: tuple[str, ...]) -> str:
     if len(fitting) == 1:
         return fitting[0]
     advice = "" if figures else f"Train udrl-advantage with the setting commands={name}."
-    raise unknown("command", name, figures, advice)
+    raise unknown("command", name, [figure.removesuffix("/last") for figure in figures], advice)
 
 
 @dataclass(frozen=True, kw_only=True)

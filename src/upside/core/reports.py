@@ -206,6 +206,7 @@ class Finished:
     verdict: Verdict | None  # None without an environment
     steps: int
     seconds: float
+    reached: bool  # whether `until` ended it
 
 
 Report = Started | Note | Progress | Finished

@@ -167,7 +167,7 @@ class EnvLane(Lane):
         self._seeds_slowly, self._unseeded_steps = False, 0
 
     def reset(self, seed: int, following_on: bool = False) -> None:
-        """Start an episode. Seeding reloads an Atari game, so one that follows on mostly skips it."""
+        """Start an episode. Seeding reloads an Atari game, so there most episodes skip it."""
         if self.env is None:
             self.env = self._make()
             self._seeds_slowly = hasattr(self.env.unwrapped, "ale")

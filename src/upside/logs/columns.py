@@ -76,7 +76,7 @@ def infer_space(role: str, columns: dict[str, np.ndarray], file: str) -> gym.Spa
 def names_for(
     space: gym.Space[Any], role: str, present: Iterable[str], file: str
 ) -> list[list[str]]:
-    """Return the columns that hold each leaf. Entries may be numbered by axis or flat, from 0 or 1."""
+    """Return the columns that hold each leaf. They are numbered by axis or flat, from 0 or 1."""
     present, chosen = set(present), []
     for path, leaf in leaves(space, role):
         stem, size = plain("_".join(map(str, path))), int(np.prod(leaf.shape))

@@ -32,7 +32,7 @@ class _Sheet:
             if count > 1:
                 raise UsageError(f"{self.name} has {count} columns named {self.titles[name]}")
         episode = next((names.index(name) for name in _EPISODE if name in names), None)
-        values, lines, quick = array.array("d"), [], table.quick_number
+        values, lines, quick = array.array("d"), list[int](), table.quick_number
         self.episodes: list[str] = []
         self._texts: dict[str, tuple[int, str]] = {}  # the first cell of a column that is no number
 
@@ -125,7 +125,9 @@ def read_csv(path: Path, spaces: tuple[gym.Space[Any], gym.Space[Any]] | None) -
     mask_names = names_for(mask_space, "mask", masks, sheet.name) if masks else []
 
     # A row with neither action nor reward holds the observation that an episode ended on.
-    closing = np.isnan([sheet.require("reward"), *numbers(done).values()]).all(axis=0)
+    closing = np.isnan(sheet.require("reward"))
+    for values in numbers(done).values():
+        closing &= np.isnan(values)
     rewards = sheet.require("reward", ~closing)
     for names, own, rows in (
         (seen_names, seen, True),

@@ -1,4 +1,4 @@
-"""Passing logged episodes through a lane, so that they are checked and perceived as live ones are."""
+"""Passing logged episodes through a lane, to be checked and perceived as live ones are."""
 
 from __future__ import annotations
 

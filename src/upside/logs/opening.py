@@ -15,7 +15,7 @@ def open_logs(name: str, codec: Codec | None) -> Dataset:
     """Read a CSV or a Minari dataset. `codec` is the environment's, where there is one."""
     path = Path(name).expanduser()
     if path.is_file():
-        dataset = read_csv(path, codec and (codec.observation_space, codec.action_space))
+        dataset = read_csv(path, (codec.observation_space, codec.action_space) if codec else None)
     elif metadata := find_dataset(name):
         dataset = read_minari(metadata, name)
     else:

@@ -1,4 +1,4 @@
-"""A table of text as spreadsheets save it: finding its header, its separator and its decimal mark."""
+"""A table of text as spreadsheets save it: its header, separator and decimal mark."""
 
 from __future__ import annotations
 

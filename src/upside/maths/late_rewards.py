@@ -26,7 +26,7 @@ _UNEXPLAINED = 0.05  # share of the variance of new returns, above which credits
 
 
 def _terms(action: Array, seen: Array, spec: Spec) -> Float[Array, "*batch terms"]:
-    """Return φ: a constant, the options chosen, and the dials and what they led to, also squared."""
+    """Return φ: a constant, the options chosen, the dials and what they led to, and squares."""
     owners = np.repeat(np.arange(len(spec.choices)), spec.choices)[:_WIDEST]
     options = np.array([option for count in spec.choices for option in range(count)][:_WIDEST])
     dials = action[..., len(spec.choices) :][..., :_WIDEST].clip(-1, 1)
@@ -52,7 +52,7 @@ class LateRewards(NamedTuple):
         return cls(jnp.array(True), sums, returns, jnp.zeros((), int), weights, jnp.ones(()))
 
     def redistribute(self, episodes: Trajectory, spec: Spec) -> tuple[LateRewards, Array]:
-        """Return the rewards to learn from. They change only if they are late and well explained."""
+        """Return the rewards to learn from. They change only if late and well explained."""
         lasts = episodes.valid & (episodes.terminated | episodes.truncated)
         firsts, rewards = (
             episodes.percept.elapsed == 0,

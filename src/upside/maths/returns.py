@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
@@ -13,7 +15,7 @@ Flags = Bool[Array, "T *lanes"]
 def reward_to_go(rewards: Series, ends: Flags, gamma: Series | float) -> Series:
     """Return G_t = r_t + γ G_{t+1}, starting afresh after each episode's end."""
 
-    def back(later: Array, step: tuple[Array, ...]) -> tuple[Array, Array]:
+    def back(later: Array, step: tuple[Any, ...]) -> tuple[Array, Array]:
         reward, end, discount = step
         total = reward + discount * jnp.where(end, 0, later)
         return total, total

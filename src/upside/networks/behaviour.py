@@ -21,7 +21,7 @@ from upside.networks.orders import Order, Repertoire
 def outputs(
     head: MLP, features: Array, advice: Array | float, heed: Array | float
 ) -> tuple[Array, Array]:
-    """Return f and g, where f + label × g are logits and means. One output of each weighs the advice."""
+    """Return f and g, for the logits and means f + label × g. Each adds a share of the advice."""
     usual, slope = (x[..., 1:] + x[..., :1] * advice for x in jnp.split(head(features), 2, axis=-1))
     return heed * advice + usual, slope
 

@@ -96,7 +96,7 @@ class Repertoire(eqx.Module):
         return jnp.where(self.high > self.low, self.high - self.low, 1)
 
     def widened(self, results: Array, lengths: Array, tail: float) -> Repertoire:
-        """Take in episodes' results, but for a share at each end. A length of 0 marks no episode."""
+        """Take in episodes' results, but for a share at each end. Length 0 marks none."""
         results = jnp.where(lengths[..., None] > 0, results, jnp.nan).reshape(lengths.size, -1)
         low, high = jnp.nanquantile(results, jnp.array([tail, 1 - tail / 2]), axis=0)
         count = (lengths > 0).sum()
@@ -153,7 +153,7 @@ class Repertoire(eqx.Module):
         return jnp.where(due, -(order.given * _cost(misses)).sum(-1), 0), due
 
     def outlook(self, order: Order, to_go: Array) -> Array:
-        """Return about what `settle` will pay for an ordered return, if this much is yet to come."""
+        """Return about what `settle` will pay for the return, if this much is yet to come."""
         miss = (order.desired[..., 0] - order.obtained[..., 0] - to_go) / self.span[0]
         return -order.given[..., 0] * _cost(jnp.hypot(miss, 2 * _NEAR))
 

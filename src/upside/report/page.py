@@ -15,8 +15,8 @@ from upside.store.files import write_bytes
 
 PAGE = "report.html"
 _OF_SEEDS = (
-    "Each seed's score is its mean return on fresh episodes that are the same for all. IQM is the "
-    "mean without the best and worst quarter of the seeds. Intervals are over seeds, by Student's t."
+    "A seed's score is its mean return on fresh episodes, the same for all. IQM is the "
+    "mean without the best and worst quarter. Intervals are over seeds, by Student's t."
 )
 _OF_EPISODES = (
     "Intervals are over fresh episodes of one trained agent. Another seed may do otherwise."

@@ -28,7 +28,7 @@ def mean(scores: np.ndarray) -> Estimate:
 def interquartile_mean(scores: np.ndarray) -> Estimate:
     """The mean without the top and bottom quarter, with Tukey and McLaughlin's interval.
 
-    With so few left, that interval is too narrow by itself. It is never let be narrower than the mean's.
+    Where fewer than six are left that is too narrow, and the mean's is used if it is wider.
     """
     ordered, cut = np.sort(scores), len(scores) // 4
     kept = ordered[cut : len(scores) - cut]

@@ -115,12 +115,11 @@ def sweep_text(sweep: Sweep) -> str:
         rows.append([*map(number, (asked, mean, *spread, miss, total)), drawn(asked, mean, spread)])
     for row in rows if sweep.name == "return" else ():
         del row[5]
-    summary = f"The mean {sweep.name.removesuffix('/last')} misses by {number(data['mean_miss'])} on average"
-    return printable(
-        "\n".join(
-            [*table(rows), "", f"{summary}, over {obtained.shape[1]:,} episodes for each order."]
-        )
+    name, miss = sweep.name.removesuffix("/last"), number(data["mean_miss"])
+    summary = (
+        f"The mean {name} misses by {miss} on average, with {obtained.shape[1]:,} episodes each."
     )
+    return printable("\n".join([*table(rows), "", summary]))
 
 
 def verdict_text(verdict: Verdict | None) -> str:

@@ -101,8 +101,8 @@ class Agent:
         for (name, (low, high)), asked in zip(self.ranges.items(), numbers, strict=False):
             if asked < low - 1e-4 * abs(low) or asked > high + 1e-4 * abs(high):
                 warnings.warn(
-                    f"a {name.removesuffix('/last')} of {asked:,.6g} is outside what this agent has seen. "
-                    f"It can deliver {low:,.6g} to {high:,.6g}.",
+                    f"a {name.removesuffix('/last')} of {asked:,.6g} is outside what this "
+                    f"agent has seen. It can deliver {low:,.6g} to {high:,.6g}.",
                     OutOfRange,
                     stacklevel=3,
                 )
@@ -113,7 +113,7 @@ class Agent:
         seed: int | None = None,
         *,
         desired_return: float | None = None,
-        desired: Mapping[str, float] | None = None,
+        desired: dict[str, float] | None = None,
         horizon: int | None = None,
     ) -> None:
         """Begin an episode. `seed` fixes the agent's own chance; the rest command a UDRL agent."""
@@ -133,7 +133,8 @@ class Agent:
     ) -> Any:
         """Return an action, given what the environment's last `reset` or `step` returned.
 
-        A UDRL agent needs `reward`, and `info` for an order on a figure. A mask is read from `info["action_mask"]` or the observation.
+        A UDRL agent needs `reward`, and `info` for an order on a figure.
+        A mask is read from `info["action_mask"]` or the observation.
         """
         if self._act is None:
             self.reset()

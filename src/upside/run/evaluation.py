@@ -6,6 +6,7 @@ import ast
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 from upside.core.commands import Command, find_figure
@@ -40,11 +41,11 @@ def describe_environment(source: Source, options: EnvOptions) -> dict[str, Any]:
     }
 
 
-def recorded_environment(folder: RunFolder | None, options: Opening) -> tuple[str, Opening]:
+def recorded_environment(folder: Path | None, options: Opening) -> tuple[str, Opening]:
     """Return the environment of a run, and the options with its arguments filled in."""
-    if folder is None or not (folder.path / RUN).exists():
+    if folder is None or not (folder / RUN).exists():
         raise UsageError("name the environment: this agent has no run that records one")
-    return reopening(folder.description()["environment"], options)
+    return reopening(RunFolder(folder).description()["environment"], options)
 
 
 def reopening(recorded: dict[str, Any], options: Opening) -> tuple[str, Opening]:
@@ -69,7 +70,7 @@ def reopening(recorded: dict[str, Any], options: Opening) -> tuple[str, Opening]
 def task_for(agent: Agent, env: Any, options: EnvOptions) -> Iterator[Task]:
     """Open an environment as the agent perceives it: by default the one that it was trained on."""
     if env is None:
-        env, options = recorded_environment(agent.folder and RunFolder(agent.folder), options)
+        env, options = recorded_environment(agent.folder, options)
     with Task(resolve(env, options), agent.codec.perception, options) as task:
         task.adopt(agent.codec)
         yield task
@@ -93,7 +94,7 @@ def evaluations(
 def sweep(
     agent: Agent, env: Any, options: EvaluationOptions, name: str, asked: Sequence[float] | None
 ) -> Sweep:
-    """Ask for a series of returns, or of values of a figure: by default, across the agent's range."""
+    """Ask for a series of returns, or of a figure's values: by default, across its range."""
     agent.commanded(Command(horizon=1))  # refuses an agent that takes no commands
     figure = name if name == "return" else find_figure(name, agent.codec.figures)
     values = list(asked) if asked else _round_values(*agent.ranges[figure])

@@ -159,7 +159,7 @@ def resuming(run: str | os.PathLike[str], env: Any, given: ResumeOptions) -> Rep
             budget, options = given.steps, options.replace(seconds=None)
         opening = given.replace(max_episode_steps=description["environment"]["max_episode_steps"])
         if env is None:
-            env, opening = recorded_environment(folder, opening)
+            env, opening = recorded_environment(folder.path, opening)
         shared = ("env_kwargs", "max_episode_steps", "workers", "baseline", "ray")
         options = options.replace(**{name: getattr(opening, name) for name in shared})
         prepare_jax()

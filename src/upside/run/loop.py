@@ -110,9 +110,12 @@ class Loop(ABC):
     def _sized(self, steps: int | None) -> Algorithm[Any]:
         return self._settings if steps is None else self._settings.within(steps)
 
+    def first_position(self, seed: Tensor, stream: SeedStream) -> Position:
+        state = initial_state(self.algorithm, self.spec, seed)
+        return Position(state, self._first_lanes(state, stream), Clock.at(0, self.budget))
+
     def start(self) -> Self:
-        state = initial_state(self.algorithm, self.spec, self.seed)
-        self.position = Position(state, self._first_lanes(state), Clock.at(0, self.budget))
+        self.position = self.first_position(self.seed, self.stream)
         return self
 
     def restore(self, state: Any, sized_for: int | None, lanes: Any, clock: Clock) -> list[str]:
@@ -121,7 +124,9 @@ class Loop(ABC):
             self.algorithm, self.sized_for = self._settings, None
         elif self._sized(sized_for) != self.algorithm:
             state = jax.jit(self.algorithm.enlarged, static_argnums=1)(state, self.spec)
-        self.position = Position(state, self._first_lanes(state) if lanes is None else lanes, clock)
+        self.position = Position(
+            state, self._first_lanes(state, self.stream) if lanes is None else lanes, clock
+        )
         return [] if lanes is not None else [_inexact("has another kind of state now")]
 
     def imitate(self, logs: Trajectory) -> None:
@@ -155,7 +160,7 @@ class Loop(ABC):
         self.tally = Tally()
 
     @abstractmethod
-    def _first_lanes(self, state: Any) -> Any: ...
+    def _first_lanes(self, state: Any, stream: SeedStream) -> Any: ...
 
     @abstractmethod
     def lane_arrays(self) -> Any:
@@ -186,7 +191,7 @@ class HostLoop(Loop):
         super().__init__(algorithm, collector.spec, seed, budget, sized_for)
         self.collector = collector
 
-    def _first_lanes(self, state: Any) -> Trail:
+    def _first_lanes(self, state: Any, stream: SeedStream) -> Trail:
         return self.collector.trail
 
     def lane_arrays(self) -> Any:
@@ -251,8 +256,8 @@ class CompiledLoop(Loop):
             self.plan, _behaviour(self.algorithm, state, Clock(1.0)), stream
         )
 
-    def _first_lanes(self, state: Any) -> Any:
-        return jax.jit(self._start)(state, self.stream)
+    def _first_lanes(self, state: Any, stream: SeedStream) -> Any:
+        return jax.jit(self._start)(state, stream)
 
     def lane_arrays(self) -> Any:
         return self.position.lanes

@@ -41,7 +41,7 @@ class Rule:
     """The user's function of (observation, info), (observation, mask) or (observation)."""
 
     def __init__(self, rule: Callable[..., Any]) -> None:
-        self._rule = rule() if inspect.isclass(rule) else rule
+        self._rule: Any = rule() if inspect.isclass(rule) else rule
         self._wants = "info"
         with contextlib.suppress(ValueError):
             _, second, *_ = *inspect.signature(self._rule).parameters.values(), None, None
@@ -55,9 +55,9 @@ class Rule:
             self._rule.reset(seed)
 
     def act(self, observation: Any, reward: float, info: dict[str, Any]) -> Any:
-        more = {"info": [info], "mask": [info.get(MASK_KEY)], "nothing": []}[self._wants]
+        more: dict[str, list[Any]] = {"info": [info], "mask": [info.get(MASK_KEY)], "nothing": []}
         try:
-            return self._rule(observation, *more)
+            return self._rule(observation, *more[self._wants])
         except Exception as error:
             raise UsageError(
                 f"your function, called as rule(observation, info), raised {error!r}"

@@ -52,13 +52,12 @@ def read_preset(file: str) -> dict[str, Any]:
 
 def _built_in(name: str, source: Source, options: Options) -> tuple[dict[str, Any], str | None]:
     values: dict[str, Any] = {}
-    used, standard = (
-        None,
-        not (source.customised or options.delay_rewards or options.max_episode_steps),
-    )
+    used, standard = None, not (source.customised or options.max_episode_steps)
     for pattern, table in presets().items():
         found = table.get("all", {}) | table.get(name, {})
-        if found and fnmatch.fnmatchcase(source.id or "", pattern) and (standard or "*" in pattern):
+        late_too = found.pop("delayed_too", False)
+        fits = "*" in pattern or (standard and (late_too or not options.delay_rewards))
+        if found and fits and fnmatch.fnmatchcase(source.id or "", pattern):
             values, used = values | found, pattern
     return values, used
 

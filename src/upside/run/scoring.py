@@ -41,14 +41,11 @@ class Scorer:
         yield Note("Scoring on fresh episodes…")
         allowance = max(_SCORING_SECONDS, seconds / 8)  # for each policy that is scored
         sampling = self.algorithm.deterministic is False
-        rivals = (
-            []
-            if standing.reached
-            else standing.candidates + [standing.peak] * fell_from_peak(standing)
-        )
-        contenders = {step: standing.policies[str(step)] for step in rivals if step is not None} | {
-            steps: last
+        rivals = [*standing.candidates, standing.peak if fell_from_peak(standing) else None]
+        contenders = {
+            s: standing.policies[str(s)] for s in rivals if s is not None and not standing.reached
         }
+        contenders[steps] = last
         length = recent(standing.rows, "length") or task.codec.spec.limit
         best = self.selector.best(contenders, sampling, length, task.cost.wall)
         if best != steps:

@@ -21,7 +21,7 @@ _AFTER_TRAINING = 2**28  # the number of the first episode that is played then
 
 
 def nominate(standing: Standing, policy: Policy, wanted: int) -> None:
-    """Keep the latest row's policy if it is the peak, or one of `wanted` evenly spaced late ones."""
+    """Keep the latest row's policy if it is the peak, or one of `wanted` spaced late ones."""
     rows, steps = standing.rows, int(standing.rows[-1]["steps"])
     now = recent(rows, "return")
     if now is not None and (

@@ -1,4 +1,4 @@
-"""A training run from its first step or its checkpoint to the verdict, as a generator of reports."""
+"""A training run from its start or its checkpoint to the verdict, as a generator of reports."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class Trainer:
         folder: RunFolder | None,
         live: bool = True,
     ) -> None:
-        """`live` is false where logs stand in for the environment, so that nothing can be scored."""
+        """`live` is false where logs stand in for the environment, and nothing is scored."""
         self.task, self.options, self.folder, self.live = task, options, folder, live
         self.algorithm, self.budget, self.preset = choice
         spec = task.codec.spec
@@ -253,7 +253,7 @@ class Trainer:
             timing = {"steps": self.loop.steps, "seconds": self._seconds()}
             write_json(self.folder.path / RESULT, timing | (verdict.to_json() if verdict else {}))
             self.checkpoints.keep_only_latest()
-        yield Finished(agent, verdict, self.loop.steps, self._seconds())
+        yield Finished(agent, verdict, self.loop.steps, self._seconds(), self.standing.reached)
 
     def _notes(self) -> Iterator[Report]:
         while self.task.notes:

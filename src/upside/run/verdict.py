@@ -30,7 +30,7 @@ def pass_verdict(
         other = "the untrained policy" if result.beats(random) else "random play"
         remarks = [
             f"The agent did not learn: it is not clearly better than {other}.",
-            _likely_reason(result, random, curve, episodes, algorithm, codec),
+            _likely_reason(result, random, curve, episodes, not history, algorithm, codec),
         ]
     elif result.beats(start):
         remarks = ["The agent learned: it beats random play and the untrained policy."]
@@ -61,6 +61,7 @@ def _likely_reason(
     random: Evaluation,
     curve: np.ndarray,
     episodes: int,
+    logs_alone: bool,
     algorithm: Algorithm[Any],
     codec: Codec,
 ) -> str:
@@ -69,7 +70,7 @@ def _likely_reason(
             f"Every episode returned {result.mean:g}, so there was nothing to learn from. Reward "
             "progress towards the goal, or start some episodes nearer to it."
         )
-    if not history:
+    if logs_alone:
         return "It has only seen the logs. Give it more or better ones, or train for some steps."
     if episodes < _FEW_EPISODES:
         return f"Too few episodes ended in training ({episodes}). Train for more steps."

@@ -27,7 +27,6 @@ from upside.run.evaluation import recorded_environment
 from upside.run.judge import evaluation_seeds
 from upside.run.playing import Ordered, moments
 from upside.store.files import output_file, replacing
-from upside.store.folder import RunFolder
 
 _FASTEST_GIF = 50  # frames a second; viewers slow down anything faster
 _GIF_FILTER = "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1:dither=none"
@@ -40,7 +39,7 @@ class CannotRender(UsageError):
 def _rendering(agent: Agent, env: Any, options: WatchOptions, mode: str) -> Task:
     """Open the environment so that it renders, by its `render_mode` argument if it takes one."""
     if env is None:
-        env, options = recorded_environment(agent.folder and RunFolder(agent.folder), options)
+        env, options = recorded_environment(agent.folder, options)
     source = resolve(env, options)
     sample = source.make() if source.make else source.instance
     name, modes = env_name(sample), getattr(sample, "metadata", {}).get("render_modes", ())
@@ -140,7 +139,7 @@ def watch(
     agent: Agent, env: Any, options: WatchOptions, most_steps: int | None = None
 ) -> list[Episode]:
     """Play the first episodes of an evaluation, and return those that ended."""
-    player, played = Ordered(agent, options), []
+    player, played = Ordered(agent, options), list[Episode]()
     mode = "human" if options.video is None else "rgb_array"
     with _filming(options.video) as video, _rendering(agent, env, options, mode) as task:
         playing = moments(task, player, evaluation_seeds(options.episodes, options.seed))

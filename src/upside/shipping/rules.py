@@ -1,4 +1,4 @@
-"""How each JAX operation is written in ONNX. A rule takes the graph, the equation and its operands."""
+"""How each JAX operation is written in ONNX. A rule takes graph, equation and operands."""
 
 from __future__ import annotations
 
@@ -107,7 +107,7 @@ def _select(graph: Graph, equation: Any, which: Any, *cases: Any) -> Any:
     if which.dtype != bool:
         raise unsupported("a switch between more than two values")
     dtype = cases[0].dtype
-    no, yes = (_cast(graph, case, int) if dtype == bool else case for case in cases)
+    no, yes = (_cast(graph, case, int) if dtype.kind == "b" else case for case in cases)
     return _cast(graph, graph.op("Where", which, yes, no), dtype)
 
 

@@ -49,7 +49,9 @@ class Exported:
         codec, figures = self._agent.codec, Figures()
         figures.add(info)
         lasts = figures.so_far(tuple(f"{name.rpartition('/')[0]}/last" for name in codec.figures))
-        numbers = self._command | dict(zip(model.info_names(self._agent), lasts, strict=True))
+        numbers: dict[str, Any] = self._command | dict(
+            zip(model.info_names(self._agent), lasts, strict=True)
+        )
         numbers |= {model.REWARD: reward, model.STATE: self._state}
         if model.NOISE in self._inputs:  # the agent's own, which goes by its count of decisions
             decisions = int(self._state[1]) if model.STATE in self._inputs else self._steps
@@ -92,7 +94,8 @@ class _Both:
         ours, theirs = (player.act(observation, reward, info) for player in self._players)
         self.steps += 1
         try:
-            same = np.allclose(*map(self._codec.actions.encode, (ours, theirs)), 1e-4, _TOLERANCE)
+            encode = self._codec.actions.encode
+            same = np.allclose(encode(ours), encode(theirs), 1e-4, _TOLERANCE)
         except UpsideError:
             same = False
         if not same:

@@ -44,7 +44,7 @@ def replacing(path: Path, former: Path | None = None) -> Iterator[Path]:
 
 
 def output_file(name: str | os.PathLike[str], *suffixes: str) -> Path:
-    """Return a path to write, if its ending shows that nothing of another kind would be replaced."""
+    """Return a path to write, if its ending shows that no other kind of file would be replaced."""
     path = Path(name).expanduser()
     if path.suffix.lower() not in suffixes or path.is_dir():
         raise UsageError(f"{name} must be a file that ends in {' or '.join(suffixes)}")

@@ -98,7 +98,12 @@ class Setting:
         self, algorithm: str, changes: dict[str, Any], seed: int, folder: Path, episodes: int
     ) -> Job:
         values = {name: getattr(self.options, name) for name in Options().values()}
-        own = {"seed": seed, "out": str(folder), "ray": None, "eval_episodes": episodes}
+        own: dict[str, Any] = {
+            "seed": seed,
+            "out": str(folder),
+            "ray": None,
+            "eval_episodes": episodes,
+        }
         return Job(self.env, algorithm, changes, Options(**values | own))
 
 

@@ -1,4 +1,4 @@
-"""One run of a study, carried as far as it is asked to go. Since runs resume exactly, it can pause."""
+"""One run of a study, carried as far as asked. Since runs resume exactly, it can pause."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def perform(job: Job, seconds: float = math.inf) -> Outcome:
     opening = {name: getattr(options, name) for name in ("env_kwargs", "workers")}
     try:
         if (job.folder / RUN).exists():
-            encoder = job.changes.get("encoder")
+            encoder: Any = job.changes.get("encoder")
             encoder = (
                 load_object(encoder) if isinstance(encoder, str) and ":" in encoder else encoder
             )
@@ -63,9 +63,11 @@ def perform(job: Job, seconds: float = math.inf) -> Outcome:
             reports = training(job.env, job.algorithm, job.changes, options)
         with contextlib.closing(reports):
             for report in reports:
-                if isinstance(report, Progress) and (share := report.steps / report.budget) < 1:
-                    if share >= job.pause_at or time.perf_counter() > deadline:
-                        return Outcome(False, share, report.mean_return)
+                if not isinstance(report, Progress) or report.steps >= report.budget:
+                    continue
+                share = report.steps / report.budget
+                if share >= job.pause_at or time.perf_counter() > deadline:
+                    return Outcome(False, share, report.mean_return)
         assert isinstance(report, Finished) and report.verdict
         if not job.trial:
             return Outcome(True, 1.0, report.verdict.agent.mean)

@@ -92,7 +92,7 @@ def run_folder(study: Path, label: str, seed: int) -> Path:
 
 @contextlib.contextmanager
 def holding(out: str, fixed: dict[str, Any], growing: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Lock a study's folder: a new one, or one whose `fixed` part is the same. Give what it held."""
+    """Lock a study's folder: a new one, or one whose `fixed` part is the same. Give its plan."""
     folder, fixed = RunFolder(out), json.loads(to_json(fixed))
     if not (folder.path / STUDY).exists():
         folder.check_free()

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from upside.core.errors import UpsideError
 from upside.core.options import EnvOptions, EvaluationOptions, WatchOptions
 from upside.report.page import Exhibit, check_extras, write_page
 from upside.report.plots import sweep_png
@@ -53,9 +52,7 @@ def _exhibits(
     except CannotRender:
         pass
     except Exception as error:  # the environment's renderer may raise anything
-        omissions.append(
-            f"{name} is not shown in full: {error if isinstance(error, UpsideError) else repr(error)}"
-        )
+        omissions.append(f"{name} is not shown in full: {error}")
 
 
 def write_report(study: Study, out: Path, env: Any, opening: EnvOptions) -> Path:
