@@ -13,6 +13,7 @@ import numpy as np
 from commands import WAREHOUSE, on_all_cores, upside
 
 INVENTORY = f"{WAREHOUSE}:Inventory-v0"
+STEADY = "gamma=0.97 gae_lambda=0.8 n_steps=64 batch_size=512 ent_coef=0.002"
 
 
 def swept(run, flags):
@@ -23,7 +24,7 @@ def swept(run, flags):
 
 def lander(seed, out):
     upside(
-        f"train LunarLander-v3 --algo udrl-advantage --steps 2980000 --set practice=0.7 --seed {seed} --out {out}"
+        f"train LunarLander-v3 --algo udrl-advantage --steps 2980000 --set n_episodes=24 --seed {seed} --out {out}"
     )
     _, misses, medians = swept(out, "--asked -100 -50 0 50 100 150 200 250")
     return {
@@ -55,7 +56,7 @@ def clone(seed, out):
     rule = f"{WAREHOUSE}:heuristic"
     upside(f"record {INVENTORY} --policy {rule} --episodes 100 --seed {seed} --out {out}-logs")
     run = upside(
-        f"train {INVENTORY} --data {out}-logs --steps 999000 --baseline {rule} --eval-episodes 100 --seed {seed} --out {out}"
+        f"train {INVENTORY} --data {out}-logs --steps 997000 --set {STEADY} --baseline {rule} --eval-episodes 100 --seed {seed} --out {out}"
     )
     return {"return": run["mean"], "the heuristic's": run["baseline"]["mean"]}
 

@@ -85,6 +85,7 @@ def test_a_csv_as_people_save_it_reads_the_same(text):
         ("1200.5", "1200,5", "line 2 has 9 cells"),
         ("obs_1", "other", "no column obs_1"),
         ("reward", "pay", "no header line with a column named reward"),
+        ("b,1,1,0.125,,,,", "Total,2,1,1.5,2,1199.25,1,", "line 5: a row of the total"),
         ("share", "OBS 1", "2 columns named"),
         ("-2.25", '"-2,25"', "mixes decimal marks"),
     ],

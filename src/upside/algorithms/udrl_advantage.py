@@ -87,6 +87,7 @@ class AdvantageUDRL(Imitator[State]):
 
     name = "udrl-advantage"
     default_steps = 1_000_000
+    earliest_best = 0.7  # an earlier policy may score as well, but obeys less well
 
     commands: tuple[str, ...] = setting(
         (), "Numbers in info that can be ordered too: name (its last value), name/sum or name/mean."
@@ -94,6 +95,9 @@ class AdvantageUDRL(Imitator[State]):
     candidates: int = setting(12, CANDIDATES, least=0, most=100)
     practice: float = setting(
         0.5, "Share of the steps spent on made-up orders.", least=0, most=0.95
+    )
+    best_steps: int | None = setting(
+        None, "Steps that are enough to learn its best. A longer run practises more.", least=1
     )
     ambition: float = setting(2.0, "Standard deviations above expected that it asks for.", least=0)
     target_kl: float = setting(0.06, "It asks for less if behaviour would move further.", above=0)
@@ -294,7 +298,9 @@ class AdvantageUDRL(Imitator[State]):
                 obeying, misses.sum() / order.given[:, 0].sum().clip(1), state.scores["miss"]
             ),
         }
-        owed = state.owed + steps * (self.practice - obeying)
+        spare = 1 - self.best_steps / clock.budget if self.best_steps and self.practice else 0
+        practice = jnp.where(state.late.late, self.practice, jnp.clip(spare, self.practice, 0.95))
+        owed = state.owed + steps * (practice - obeying)
         return state._replace(owed=owed, scores=scores), metrics | scores
 
     def imitate(self, state: State, logs: Trajectory, key: Array) -> tuple[State, Metrics]:

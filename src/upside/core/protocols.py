@@ -15,7 +15,7 @@ from upside.core.spec import Spec
 Metrics = dict[str, Tensor]
 Activation = Literal["tanh", "relu", "norm_relu"]
 State = TypeVar("State")
-CANDIDATES = "Policies from the last two thirds of the run that compete with the final one."
+CANDIDATES = "Policies from late in the run that compete with the final one."
 
 
 class Outcome(NamedTuple):
@@ -84,6 +84,7 @@ class Algorithm(Perception, ABC, Generic[State]):
 
     name: ClassVar[str]
     default_steps: ClassVar[int] = 500_000
+    earliest_best: ClassVar[float] = 0.0  # the share of a run before which no policy is kept
 
     n_envs: int = setting(16, "Copies of the environment that run side by side.", least=1)
     deterministic: bool | None = setting(

@@ -51,7 +51,7 @@ class _Sheet:
                     values.append(slow(column, cell))
             lines.append(line)
             if episode is not None:
-                self.episodes.append(cells[episode].strip())
+                self.episodes.append(" ".join(cells[episode].casefold().split()))
         if not lines:
             raise UsageError(f"{self.name} has no rows under its header")
         self.lines = np.array(lines)
@@ -87,6 +87,8 @@ def _episode_rows(sheet: _Sheet, ended: np.ndarray, closing: np.ndarray) -> list
         return [rows for rows in np.split(np.arange(len(ended)), lasts + 1) if len(rows)]
     groups = collections.defaultdict(list)
     for row, name in enumerate(sheet.episodes):
+        if name in ("total", "totals", "sum", "average", "mean"):
+            raise sheet.refuse(row, f"a row of the {name} is not a step. Remove it.")
         if not name:
             raise sheet.refuse(row, "the episode is empty")
         groups[name].append(row)

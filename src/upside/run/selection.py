@@ -20,15 +20,14 @@ _CHEAP_STEP, _CHEAP_RACE = 1e-3, 320_000  # seconds, and the steps that a race m
 _AFTER_TRAINING = 2**28  # the number of the first episode that is played then
 
 
-def nominate(standing: Standing, policy: Policy, wanted: int) -> None:
+def nominate(standing: Standing, policy: Policy, wanted: int, earliest: float = 0.0) -> None:
     """Keep the latest row's policy if it is the peak, or one of `wanted` spaced late ones."""
     rows, steps = standing.rows, int(standing.rows[-1]["steps"])
-    now = recent(rows, "return")
-    if now is not None and (
-        standing.peak is None or now >= (recent(rows, "return", standing.peak) or 0)
-    ):
+    now, share, first = recent(rows, "return"), steps / standing.budget, max(earliest, 1 / 3)
+    peak = -math.inf if standing.peak is None else recent(rows, "return", standing.peak) or 0
+    if now is not None and now >= peak and share >= earliest:
         standing.peak = steps
-    if len(standing.candidates) < min(1.5 * steps / standing.budget - 0.5, 1) * wanted:
+    if len(standing.candidates) < min((share - first) / (1 - first), 1) * wanted:
         standing.candidates.append(steps)
     kept = {"untrained", *map(str, (standing.peak, *standing.candidates))}
     everyone = standing.policies | {str(steps): policy}

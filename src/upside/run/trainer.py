@@ -231,7 +231,7 @@ class Trainer:
             loop.close_row()
             standing.rows.append(row)
             standing.reached, standing.next_check = reached, next_check
-            nominate(standing, policy, self.algorithm.candidates)
+            nominate(standing, policy, self.algorithm.candidates, self.algorithm.earliest_best)
             self._last_sound = policy, loop.steps
             if self.folder:
                 self.folder.log(row)
