@@ -45,8 +45,9 @@ def test_a_stored_run_evaluates_on_its_own_environment():
     assert upside.evaluate(FORMAT_1 / "run", episodes=4).returns.tolist() == recorded["returns"]
 
 
-def test_a_stored_run_goes_on_from_its_checkpoint():
-    shutil.copytree(FORMAT_1 / "run", "run")
+@pytest.mark.parametrize("name", ["run", "host-run"])
+def test_a_stored_run_goes_on_from_its_checkpoint(name):
+    shutil.copytree(FORMAT_1 / name, "run")
     before = RunFolder("run").rows()
     upside.resume("run", steps=800, progress=False)
     rows = RunFolder("run").rows()

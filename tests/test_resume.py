@@ -186,8 +186,15 @@ def test_extending_a_run_enlarges_its_replay_and_loses_none_of_it():
     train(Counter, algorithm, steps=300, out="run")
     resume("run", Counter, steps=1500)
     assert_same(*(upside.load(f"{run}/last.safetensors").policy for run in ("run", "whole")))
-    with pytest.raises(upside.UsageError, match="budget is 1,500 already"):
+    with pytest.raises(upside.UsageError, match="has taken 1,536 already"):
         resume("run", Counter, steps=1000)
+
+
+def test_a_run_that_until_ended_goes_on_only_when_it_is_given_steps():
+    stopped = train(Counter, "a2c", steps=STEPS, until=0, out="run").steps
+    assert resume("run", Counter).steps == stopped < 1000
+    resume("run", Counter, steps=1000)
+    assert RunFolder("run").rows()[-1]["steps"] == 1024
 
 
 @pytest.mark.parametrize("compiled", [True, False])

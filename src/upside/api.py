@@ -107,6 +107,8 @@ def train(
         **options: The fields of `upside.Options`: `steps`, `seed`, `out`, `until`, `data`,
             `delay_rewards`, `max_episode_steps`, `env_kwargs`, `compiled`, `baseline` and others.
     """
+    if "seeds" in options:
+        raise UsageError("for several seeds, call upside.compare(env, [algorithm], seeds=...)")
     return _trained(
         training(env, algorithm, settings or {}, Options(**with_objects(options))), progress
     )

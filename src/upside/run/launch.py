@@ -152,10 +152,6 @@ def resuming(run: str | os.PathLike[str], env: Any, given: ResumeOptions) -> Rep
             options = Options(**recorded | {"compiled": compiled, "out": folder.shown})
         budget = options.steps or 0
         if given.steps is not None:
-            if given.steps < budget and not options.seconds:
-                raise UsageError(
-                    f"steps is the new total, and this run's budget is {budget:,} already"
-                )
             budget, options = given.steps, options.replace(seconds=None)
         opening = given.replace(max_episode_steps=description["environment"]["max_episode_steps"])
         if env is None:
@@ -178,8 +174,11 @@ def resuming(run: str | os.PathLike[str], env: Any, given: ResumeOptions) -> Rep
             """Needed only by a run that was stopped before its first checkpoint."""
             return _logs(open_logs(options.data, codec) if options.data else None, task)
 
-        description["options"] |= {"steps": budget, "seconds": options.seconds}
-        yield from trainer.run(logs, on_resuming=lambda: folder.describe(description))
+        def record_budget() -> None:
+            limits = {name: getattr(trainer.options, name) for name in ("seconds", "until")}
+            folder.describe(description | {"options": recorded | limits | {"steps": budget}})
+
+        yield from trainer.run(logs, record_budget)
 
 
 def _doubts(trainer: Trainer, description: dict[str, Any]) -> list[str]:

@@ -120,8 +120,8 @@ class Loop(ABC):
 
     def restore(self, state: Any, sized_for: int | None, lanes: Any, clock: Clock) -> list[str]:
         """Go on from a checkpoint, and return any reasons why that is not exact."""
-        if sized_for is None:
-            self.algorithm, self.sized_for = self._settings, None
+        if sized_for is None or sized_for > (self.sized_for or 0):
+            self.algorithm, self.sized_for = self._sized(sized_for), sized_for
         elif self._sized(sized_for) != self.algorithm:
             state = jax.jit(self.algorithm.enlarged, static_argnums=1)(state, self.spec)
         self.position = Position(

@@ -12,7 +12,7 @@ import numpy as np
 
 from upside.collect.compiled import CompiledCollector
 from upside.collect.host import HostCollector
-from upside.core.errors import Diverged
+from upside.core.errors import Diverged, UsageError
 from upside.core.experience import Trajectory
 from upside.core.options import Options
 from upside.core.protocols import Env, Policy
@@ -74,6 +74,7 @@ class Trainer:
     def run(
         self, logs: Callable[[], Trajectory | None], on_resuming: Callable[[], None] | None = None
     ) -> Iterator[Report]:
+        """Train from the start; or from a checkpoint if `on_resuming` records its budget."""
         task, options = self.task, self.options
         name, collector = task.source.name, self._collector_in_words()
         yield Started(
@@ -87,10 +88,8 @@ class Trainer:
         )
         with jax.default_device(self.device):
             self.loop = loop = self._open_loop()
-            if on_resuming is None or not self._restore():
+            if on_resuming is None or not self._restore(on_resuming):
                 yield from self._begin(logs())
-            if on_resuming:
-                on_resuming()
             # Checks during training get lanes of their own, so that they change nothing in it.
             training_lanes = loop.collector if isinstance(loop, HostLoop) else None
             lanes = self.lanes if training_lanes else _JUDGING_LANES
@@ -151,13 +150,12 @@ class Trainer:
             self.standing.candidates, self.standing.policies["0"] = [0], self._last_sound[0]
             self._checkpoint()
 
-    def _restore(self) -> bool:
+    def _restore(self, record_budget: Callable[[], None]) -> bool:
         assert self.checkpoints and self.folder
         standing, notes = self.checkpoints.restore(self.loop)
         if standing is None:
-            self.task.notes.append(
-                "The run was stopped before its first checkpoint, and starts again."
-            )
+            record_budget()
+            self.task.notes.append("The run stopped before its first checkpoint, and starts again.")
             return False
         self.standing, steps = standing, self.loop.steps
         self.task.notes += [f"Resuming at step {steps:,}.", *notes]
@@ -165,9 +163,14 @@ class Trainer:
         self._started -= standing.seconds
         if self.options.seconds:
             self.loop.budget = standing.budget
-        elif self.budget > standing.budget or (self.budget > steps and not self.options.until):
-            standing.reached = False
-        if self.loop.budget != standing.budget:
+        elif self.budget != standing.budget:
+            if self.budget < steps:
+                raise UsageError(
+                    f"steps is the new total, and this run has taken {steps:,} already"
+                )
+            if standing.reached:
+                standing.reached, self.options = False, self.options.replace(until=None)
+            record_budget()
             # A longer run must not lose what the shorter one ended with.
             standing.candidates.append(steps)
             standing.budget, standing.policies[str(steps)] = self.budget, self._last_sound[0]
@@ -294,7 +297,7 @@ class Trainer:
         if self.folder is None:
             return
         folder = self.folder.shown
-        with contextlib.suppress(OSError, Diverged):
+        with contextlib.suppress(OSError, Diverged, RuntimeError):
             if isinstance(failure, Diverged):
                 self._save_policies(*self._last_sound)
                 failure.add_note(
