@@ -22,10 +22,17 @@ def swept(run, flags):
     return asked, abs(means - asked), medians
 
 
+def train(flags, seed, out):
+    return upside(f"train {flags}", "--seed", seed, "--out", out)
+
+
+def record(policy, episodes, seed, out):
+    flags = f"--policy {WAREHOUSE}:{policy} --episodes {episodes} --seed {seed}"
+    return upside(f"record {INVENTORY} {flags} --out {out}-logs")["out"]
+
+
 def lander(seed, out):
-    upside(
-        f"train LunarLander-v3 --algo udrl-advantage --steps 2980000 --set n_episodes=24 --seed {seed} --out {out}"
-    )
+    train("LunarLander-v3 --algo udrl-advantage --steps 2950000", seed, out)
     _, misses, medians = swept(out, "--asked -100 -50 0 50 100 150 200 250")
     return {
         "miss of the mean (20)": misses.mean(),
@@ -34,18 +41,14 @@ def lander(seed, out):
 
 
 def cartpole(seed, out):
-    upside(f"train CartPole-v1 --algo udrl-advantage --seed {seed} --out {out}")
+    train("CartPole-v1 --algo udrl-advantage", seed, out)
     asked, _, medians = swept(out, "--asked 50 100 150 200 250 300 350 400 450")
     return {"worst median miss, % (5)": 100 * (medians / asked).max()}
 
 
 def fill_rate(seed, out):
-    upside(
-        f"record {INVENTORY} --policy {WAREHOUSE}:MixedPlanner --episodes 200 --seed {seed} --out {out}-logs"
-    )
-    upside(
-        f"train --data {out}-logs --algo udrl-advantage --set commands=fill_rate --seed {seed} --out {out}"
-    )
+    logs = record("MixedPlanner", 200, seed, out)
+    train(f"--data {logs} --algo udrl-advantage --set commands=fill_rate", seed, out)
     _, misses, _ = swept(
         out, f"fill_rate --env {INVENTORY} --asked 0.7 0.75 0.8 0.85 0.9 0.94 0.97"
     )
@@ -53,11 +56,11 @@ def fill_rate(seed, out):
 
 
 def clone(seed, out):
-    rule = f"{WAREHOUSE}:heuristic"
-    upside(f"record {INVENTORY} --policy {rule} --episodes 100 --seed {seed} --out {out}-logs")
-    run = upside(
-        f"train {INVENTORY} --data {out}-logs --steps 997000 --set {STEADY} --baseline {rule} --eval-episodes 100 --seed {seed} --out {out}"
+    logs, scoring = (
+        record("heuristic", 100, seed, out),
+        f"--baseline {WAREHOUSE}:heuristic --eval-episodes 100",
     )
+    run = train(f"{INVENTORY} --data {logs} --steps 997000 --set {STEADY} {scoring}", seed, out)
     return {"return": run["mean"], "the heuristic's": run["baseline"]["mean"]}
 
 

@@ -34,7 +34,7 @@ TARGETS = {
     "LunarLander-v3 --algo dqn --steps 499000": 230,
     "LunarLanderContinuous-v3 --algo sac --steps 199000": 250,
     "LunarLander-v3 --algo udrl-advantage --steps 975000": 260,
-    "LunarLander-v3 --algo udrl-advantage --steps 1970000 --delay-rewards --until 250": 240,
+    "LunarLander-v3 --algo udrl-advantage --steps 1950000 --delay-rewards": 240,
     "InvertedDoublePendulum-v5 --algo udrl-advantage --steps 2970000 --delay-rewards --until 9100": 9000,
     "Swimmer-v5 --algo udrl-advantage --steps 2980000 --delay-rewards --until 255": 250,
     "Swimmer-v5 --algo es": 340,

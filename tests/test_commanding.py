@@ -15,12 +15,14 @@ from tasks import Collect, host_loop, next_experience, play, train
 import upside
 from upside.cli.main import run
 from upside.maths.batches import Rows
+from upside.maths.calibration import Calibration
 from upside.maths.late_rewards import LateRewards
 from upside.maths.returns import at_the_end, so_far
 
 SETTINGS = {"commands": "share", "net_arch": 32, "batch_size": 64, "learning_rate": 5e-3}
 
 
+@pytest.mark.filterwarnings("ignore:os.fork")  # in the reader of videos
 def test_one_agent_delivers_what_it_is_asked_for(capfd):
     agent = train("tasks:Collect", "udrl-advantage", settings=SETTINGS, steps=60_000, out="run")
     assert agent.verdict.agent.mean == 8
@@ -97,3 +99,11 @@ def test_rows_reach_every_valid_step_and_no_other(flags):
     doubled, drawn = _doubled_and_drawn(values, valid)
     assert (doubled == 2 * values * valid).all()
     assert set(drawn.tolist()) == set(values[valid])
+
+
+def test_calibration_undoes_a_steady_bias_and_ignores_one_wild_episode():
+    asked, everyone = jnp.linspace(0, 1, 400), jnp.ones(400, bool)
+    biased = Calibration.empty().observe(asked, asked**2, everyone)
+    assert biased.order_for(0.25) == pytest.approx(0.5, abs=0.02)
+    wild = Calibration.empty().observe(asked, asked.at[100].add(0.7), everyone)
+    assert wild.order_for(0.25) == pytest.approx(0.25, abs=0.002)

@@ -116,8 +116,9 @@ class PPO(ActorSettings[State], Imitator[State]):
 
         count, size = -(-time // length) * lanes, max(self.batch_size // length, 1)
         start = ActorCritic(actor, critic.observe(before.target, window.valid)), state.optimiser
-        end, metrics = jax.lax.scan(update, start, minibatches(key, count, size, epochs))
-        return State(*end, state.cloned), jax.tree.map(jnp.mean, metrics)
+        batches = minibatches(key, count, size, epochs)
+        (networks, optimiser), metrics = jax.lax.scan(update, start, batches)
+        return State(networks, optimiser, state.cloned), jax.tree.map(jnp.mean, metrics)
 
     def learn(
         self, state: State, window: Trajectory, clock: Clock, key: Array

@@ -301,7 +301,8 @@ class AdvantageUDRL(Imitator[State]):
         spare = 1 - self.best_steps / clock.budget if self.best_steps and self.practice else 0
         practice = jnp.where(state.late.late, self.practice, jnp.clip(spare, self.practice, 0.95))
         owed = state.owed + steps * (practice - obeying)
-        return state._replace(owed=owed, scores=scores), metrics | scores
+        behaviour = state.behaviour.calibrated(order, returns)
+        return state._replace(behaviour=behaviour, owed=owed, scores=scores), metrics | scores
 
     def imitate(self, state: State, logs: Trajectory, key: Array) -> tuple[State, Metrics]:
         """Fit one head to the logs as they are, and the other as if they had been ordered."""

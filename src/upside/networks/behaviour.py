@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from upside.core.experience import Percept
 from upside.core.protocols import NeuralAlgorithm
 from upside.core.spec import Spec
+from upside.maths.calibration import Calibration
 from upside.maths.distributions import Distribution
 from upside.maths.noise import uniform_noise
 from upside.networks.encoder import Encoder
@@ -38,6 +39,7 @@ class Behaviour(eqx.Module):
     ambition: Float[Array, "heads"]  # the labels that each asks for
     log_std: Array
     repertoire: Repertoire
+    calibration: Calibration  # of orders for a return alone
     order: Array  # at the start of an episode
     practising: Array  # whether a made-up order takes its place
 
@@ -45,7 +47,7 @@ class Behaviour(eqx.Module):
         self, settings: NeuralAlgorithm[Any], spec: Spec, log_std: float, draw: Initialiser
     ) -> None:
         self.encoder = Encoder(spec, draw, settings.normalize, settings.encoder)
-        self.repertoire = Repertoire.empty(spec)
+        self.repertoire, self.calibration = Repertoire.empty(spec), Calibration.empty()
         widths = (self.size, *settings.net_arch, 2 * (1 + spec.options + spec.dials))
         best, obedient = (MLP(widths, settings.activation, draw, last_gain=0.0) for _ in range(2))
         self.heads, self.ambition = (best, obedient), jnp.zeros(2)
@@ -86,9 +88,23 @@ class Behaviour(eqx.Module):
         low, high = self.repertoire.low, self.repertoire.high
         given, timed = ~jnp.isnan(command[:-1]), ~jnp.isnan(command[-1:])
         desired = jnp.where(given, command[:-1].clip(low, high), high)
+        span = self.repertoire.span[0]
+        corrected = low[0] + span * self.calibration.order_for((desired[0] - low[0]) / span)
+        alone = (jnp.arange(len(given)) == 0) & (given.sum() == 1) & given & ~timed & (high > low)
+        desired = jnp.where(alone, corrected, desired)
         given |= timed & ~given.any() & (jnp.arange(len(given)) == 0)
         horizon = jnp.where(timed, command[-1:], self.spec.limit)
         return replace(self, order=Order(desired * given, 1.0 * given, horizon, jnp.zeros(1)).carry)
+
+    def calibrated(self, order: Order, returns: Array) -> Behaviour:
+        """Take in what episodes obtained under their orders."""
+        alone = (order.given.sum(-1) == order.given[:, 0]) & order.any
+        low, span = self.repertoire.low[0], self.repertoire.span[0]
+        asked, obtained = ((x - low) / span for x in (order.desired[:, 0], returns))
+        calibration = self.calibration.observe(
+            asked, obtained, alone & (order.horizon[:, 0] >= self.spec.limit)
+        )
+        return replace(self, calibration=calibration)
 
     def initial_carry(self, noise: Array) -> Array:
         draws = uniform_noise(noise * 2**23, jnp.zeros((), int), 3 * len(self.repertoire.low))

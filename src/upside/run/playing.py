@@ -40,7 +40,7 @@ class Ordered:
 class Rule:
     """The user's function of (observation, info), (observation, mask) or (observation)."""
 
-    def __init__(self, rule: Callable[..., Any]) -> None:
+    def __init__(self, rule: Any) -> None:
         self._rule: Any = rule() if inspect.isclass(rule) else rule
         self._wants = "info"
         with contextlib.suppress(ValueError):

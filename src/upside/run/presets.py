@@ -55,13 +55,10 @@ def _built_in(name: str, source: Source, options: Options) -> tuple[dict[str, An
     used, standard = None, not (source.customised or options.max_episode_steps)
     for pattern, table in presets().items():
         found = table.get("all", {}) | table.get(name, {})
-        delayed = found.pop("delayed", None)
-        fits = "*" in pattern or (standard and (delayed is not None or not options.delay_rewards))
+        late_too = found.pop("delayed_too", False)
+        fits = "*" in pattern or (standard and (late_too or not options.delay_rewards))
         if found and fits and fnmatch.fnmatchcase(source.id or "", pattern):
-            values, used = (
-                values | found | (delayed if delayed and options.delay_rewards else {}),
-                pattern,
-            )
+            values, used = values | found, pattern
     return values, used
 
 

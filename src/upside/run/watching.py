@@ -8,6 +8,7 @@ import functools
 import inspect
 import itertools
 import os
+import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,7 +30,8 @@ from upside.run.playing import Ordered, moments
 from upside.store.files import output_file, replacing
 
 _FASTEST_GIF = 50  # frames a second; viewers slow down anything faster
-_GIF_FILTER = "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1:dither=none"
+_GIF = "-f gif -vf fps={},split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"
+_MP4 = "-f mp4 -c:v libx264 -preset veryfast -pix_fmt yuv420p -vf pad=ceil(iw/2)*2:ceil(ih/2)*2"
 
 
 class CannotRender(UsageError):
@@ -78,9 +80,10 @@ class _Video:
     """Passes frames to FFmpeg as they come, so that a long video takes no more memory."""
 
     def __init__(self, path: Path, gif: bool) -> None:
-        self._ffmpeg = import_extra("imageio_ffmpeg", "video", "Writing a video")
+        # Its own writer would fork, which is unsafe once JAX runs.
+        self._program = import_extra("imageio_ffmpeg", "video", "Writing a video").get_ffmpeg_exe()
         self._path, self._gif = path, gif
-        self._writer: Any = None
+        self._process: subprocess.Popen[bytes] | None = None
 
     def add(self, env: gym.Env[Any, Any]) -> None:
         frame = env.render()
@@ -88,30 +91,28 @@ class _Video:
             raise CannotRender(
                 f'{env_name(env)}.render() gave no RGB picture. It needs render_mode="rgb_array".'
             )
-        if self._writer is None:
+        if self._process is None:
             self._shape, rate = frame.shape, env.metadata.get("render_fps") or 30
-            how = {"codec": "libx264", "macro_block_size": 2, "output_params": ["-f", "mp4"]}
-            if self._gif:
-                filters = ["-f", "gif", "-vf", f"fps={min(rate, _FASTEST_GIF)},{_GIF_FILTER}"]
-                how = {
-                    "codec": "gif",
-                    "pix_fmt_out": "pal8",
-                    "macro_block_size": 1,
-                    "output_params": filters,
-                }
-            self._writer = self._ffmpeg.write_frames(
-                self._path, frame.shape[1::-1], fps=rate, ffmpeg_log_level="error", **how
-            )
-            self._writer.send(None)
+            given = f"-v error -y -f rawvideo -pix_fmt rgb24 -s {frame.shape[1]}x{frame.shape[0]}"
+            wanted = _GIF.format(min(rate, _FASTEST_GIF)) if self._gif else _MP4
+            command = [
+                self._program,
+                *f"{given} -r {rate} -i - {wanted}".split(),
+                f"file:{self._path}",
+            ]
+            self._process = subprocess.Popen(command, stdin=subprocess.PIPE)
         if frame.shape != self._shape:
             raise UsageError(
                 f"{env_name(env)}.render() changed its size from {self._shape} to {frame.shape}"
             )
-        self._writer.send(np.ascontiguousarray(frame[..., :3], np.uint8))
+        assert self._process.stdin
+        self._process.stdin.write(frame[..., :3].astype(np.uint8).tobytes())
 
     def close(self) -> None:
-        if self._writer:
-            self._writer.close()
+        if self._process:
+            self._process.communicate()
+            if self._process.returncode:
+                raise OSError("FFmpeg could not write the video")
 
 
 @contextlib.contextmanager
