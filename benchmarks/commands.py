@@ -29,15 +29,14 @@ def one_core():
         _free.put(core)
 
 
-def timed(command, timeout=None, **variables):
+def timed(command):
     """Return the JSON on a command's last line, with the seconds of its whole process."""
     start = time.perf_counter()
     done = subprocess.run(
         list(map(str, command)),
-        env=QUIET | variables,
+        env=QUIET,
         capture_output=True,
         text=True,
-        timeout=timeout,
     )
     if done.returncode:
         raise RuntimeError(f"{command} failed:\n{done.stderr[-2000:]}")

@@ -20,7 +20,10 @@ from upside.run.evaluation import task_for
 from upside.run.playing import Ordered, moments
 from upside.shipping.runner import Exported
 
-LEARNABLE = [name for name, case in CASES.items() if case.solved is not None]
+# benchmarks/awkward.py trains them all on three seeds, with the slow ChannelsFirst.
+LEARNABLE = [
+    name for name, case in CASES.items() if case.solved is not None and name != "ChannelsFirst"
+]
 BROKEN = [name for name, case in CASES.items() if case.error]
 BRIEF = {
     "dqn": {"learning_starts": 32, "buffer_size": 500, "batch_size": 8},
@@ -35,9 +38,7 @@ BRIEF = {
 def test_ppo_solves(name):
     case = CASES[name]
     algorithm = upside.PPO(memory="memory" in case.needs, deterministic=True)
-    agent = train(
-        case.make, algorithm, steps=29_000, eval_episodes=100
-    )  # benchmarks/ has more seeds
+    agent = train(case.make, algorithm, steps=29_000, eval_episodes=100)
     assert agent.steps <= 30_000
     assert agent.verdict.agent.mean >= case.solved
 

@@ -84,7 +84,7 @@ class Behaviour(eqx.Module):
         return self.stored[None]
 
     def initial_carry(self, noise: Array) -> Command:
-        return self.command.at[0].add(noise * self.spread)
+        return self.command + jnp.array([noise * self.spread, 0])
 
     def __call__(self, carry: Command, percept: Percept, noise: Array) -> tuple[Command, Array]:
         desired_return = (carry[0] - percept.reward).clip(max=self.cap)
