@@ -131,7 +131,9 @@ class Actors:
         opening = EnvOptions(
             env_kwargs=options.env_kwargs, max_episode_steps=options.max_episode_steps
         )
-        actor = self.ray.remote(num_cpus=0, scheduling_strategy="SPREAD")(_Stepper)
+        actor = self.ray.remote(num_cpus=0, scheduling_strategy="SPREAD", enable_task_events=False)(
+            _Stepper
+        )
         count = max(min(options.workers or paying, lanes), 1)
         self.steppers = [actor.remote(parcel, opening) for _ in range(count)]
         self.pools = itertools.count()

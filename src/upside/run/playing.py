@@ -41,7 +41,9 @@ class Rule:
     """The user's function of (observation, info), (observation, mask) or (observation)."""
 
     def __init__(self, rule: Any) -> None:
-        self._rule: Any = rule() if inspect.isclass(rule) else rule
+        self._rule: Any = rule
+        if isinstance(rule, type):
+            self._rule = rule()
         self._wants = "info"
         with contextlib.suppress(ValueError):
             _, second, *_ = *inspect.signature(self._rule).parameters.values(), None, None
