@@ -7,15 +7,15 @@ discard them.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
-from upside.core.experience import Clock, Episodes, Trajectory
-from upside.core.protocols import CANDIDATES, Metrics
+from upside.core.experience import Clock, Trajectory
+from upside.core.protocols import CANDIDATES, Episodic, Metrics
 from upside.core.settings import setting
 from upside.core.spec import Spec
 from upside.maths.batches import sequences, take
@@ -38,14 +38,13 @@ class State(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class REINFORCE(ActorSettings[State]):
+class REINFORCE(ActorSettings[State], Episodic[State]):
     """The plain policy gradient, from whole episodes."""
 
     name = "reinforce"
     default_steps = 1_000_000
 
     candidates: int = setting(12, CANDIDATES, least=0, most=100)
-    n_episodes: int = setting(16, "Episodes in each update.", least=1)
     credit: Literal["reward_to_go", "episode"] = setting(
         "reward_to_go", "What an action is credited with: later rewards, or the whole return."
     )
@@ -59,12 +58,6 @@ class REINFORCE(ActorSettings[State]):
     lr_schedule: Literal["constant", "linear"] = setting("constant", "Whether it falls to zero.")
     value_learning_rate: float = setting(1e-3, "Adam's step size for baseline=value.", above=0)
     ent_coef: float = setting(0.0, "Weight of the entropy bonus.", least=0)
-
-    def with_lanes(self, lanes: int) -> Self:
-        return self.replace(n_envs=lanes, n_episodes=-(-self.n_episodes // lanes) * lanes)
-
-    def plan(self, spec: Spec) -> Episodes:
-        return Episodes(min(self.n_envs, self.n_episodes), self.n_episodes)
 
     def init(self, spec: Spec, key: Array) -> State:
         actor, critic = ActorCritic.create(self, spec, key)

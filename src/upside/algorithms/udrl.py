@@ -7,7 +7,7 @@ learning to the best episodes so far, then asked for a little more than they got
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Self
+from typing import Literal, NamedTuple
 
 import equinox as eqx
 import jax
@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from upside.core.experience import Clock, Episodes, Percept, Trajectory
-from upside.core.protocols import Activation, Imitator, Metrics
+from upside.core.experience import Clock, Percept, Trajectory
+from upside.core.protocols import Activation, Episodic, Imitator, Metrics
 from upside.core.settings import setting
 from upside.core.spec import Spec
 from upside.maths.batches import take
@@ -111,14 +111,13 @@ class State(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class UDRL(Imitator[State]):
+class UDRL(Imitator[State], Episodic[State]):
     """Upside-down RL as published: imitate your own best episodes, given what they achieved."""
 
     name = "udrl"
     default_steps = 1_000_000
 
     activation: Activation = setting("relu", "Activation of the hidden layers.")
-    n_episodes: int = setting(16, "Episodes played in each iteration.", least=1)
     buffer_size: int = setting(300, "Best episodes kept.", least=1)
     warmup_episodes: int = setting(32, "Random episodes before learning starts.", least=0)
     last_few: int = setting(32, "Best episodes that commands are drawn from.", least=1)
@@ -136,12 +135,6 @@ class UDRL(Imitator[State]):
     )
     horizon_scale: float | None = setting(None, "Multiplies the horizon; none: automatic.", above=0)
     max_return: float | None = setting(None, "Cap on the desired return while playing.")
-
-    def with_lanes(self, lanes: int) -> Self:
-        return self.replace(n_envs=lanes, n_episodes=-(-self.n_episodes // lanes) * lanes)
-
-    def plan(self, spec: Spec) -> Episodes:
-        return Episodes(min(self.n_envs, self.n_episodes), self.n_episodes)
 
     def init(self, spec: Spec, key: Array) -> State:
         behaviour = Behaviour(self, spec, Initialiser(key))

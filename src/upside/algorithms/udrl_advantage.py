@@ -9,7 +9,7 @@ Iterations take turns: in some it does its best, and in the others it practises 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,8 @@ import optax
 from jaxtyping import Array
 
 from upside.core.commands import figure_name
-from upside.core.experience import Clock, Episodes, Percept, Trajectory
-from upside.core.protocols import CANDIDATES, Imitator, Metrics
+from upside.core.experience import Clock, Percept, Trajectory
+from upside.core.protocols import CANDIDATES, Episodic, Imitator, Metrics
 from upside.core.settings import setting
 from upside.core.spec import Spec
 from upside.maths.batches import Rows
@@ -82,7 +82,7 @@ def _with_time(features: Array, percept: Percept, spec: Spec) -> Array:
 
 
 @dataclass(frozen=True, kw_only=True)
-class AdvantageUDRL(Imitator[State]):
+class AdvantageUDRL(Imitator[State], Episodic[State]):
     """Upside-down RL that asks for better than expected. It learns fast, and takes orders."""
 
     name = "udrl-advantage"
@@ -122,12 +122,6 @@ class AdvantageUDRL(Imitator[State]):
     @property
     def figures(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(map(figure_name, self.commands)))
-
-    def with_lanes(self, lanes: int) -> Self:
-        return self.replace(n_envs=lanes, n_episodes=-(-self.n_episodes // lanes) * lanes)
-
-    def plan(self, spec: Spec) -> Episodes:
-        return Episodes(min(self.n_envs, self.n_episodes), self.n_episodes)
 
     def init(self, spec: Spec, key: Array) -> State:
         draw = Initialiser(key)

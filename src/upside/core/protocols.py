@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, Self, TypeVar
 
 from upside.core.errors import UsageError
-from upside.core.experience import Clock, Percept, Plan, Tensor, Trajectory
+from upside.core.experience import Clock, Episodes, Percept, Plan, Tensor, Trajectory
 from upside.core.settings import Settings, setting
 from upside.core.spec import Spec
 
@@ -158,3 +158,16 @@ class Imitator(NeuralAlgorithm[State]):
     @abstractmethod
     def imitate(self, state: State, logs: Trajectory, key: Tensor) -> tuple[State, Metrics]:
         """Learn from whole episodes, which lie one after another in a single lane."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Episodic(Algorithm[State]):
+    """An algorithm that learns from whole episodes."""
+
+    n_episodes: int = setting(16, "Episodes played in each iteration.", least=1)
+
+    def with_lanes(self, lanes: int) -> Self:
+        return self.replace(n_envs=lanes, n_episodes=-(-self.n_episodes // lanes) * lanes)
+
+    def plan(self, spec: Spec) -> Episodes:
+        return Episodes(min(self.n_envs, self.n_episodes), self.n_episodes)
