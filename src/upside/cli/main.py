@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import importlib
 import os
 import signal
@@ -17,6 +18,8 @@ import upside
 from upside.cli.parsers import parsers
 from upside.core.errors import OutOfRange, UpsideError, UsageError, unknown
 from upside.store.files import to_json
+
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 @contextlib.contextmanager
@@ -81,4 +84,8 @@ def run(argv: Sequence[str]) -> int:
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
-    sys.exit(run(sys.argv[1:]))
+    # Loading JAX and tracing make a million lasting objects, which collections would walk in vain.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    status = run(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import equinox as eqx
@@ -62,7 +63,8 @@ def _board_act(structure: Any, spec: Spec, layout: np.dtype, population: bool) -
 
         return jax.vmap(lane_act)(fields["member"], carry, percept_of(fields), seeds)
 
-    return jax.jit(board_act)
+    # The other cores are stepping environments, and asking for their help takes a fifth of a call.
+    return jax.jit(board_act, compiler_options={"xla_cpu_multi_thread_eigen": False})
 
 
 @functools.lru_cache(maxsize=32)
@@ -96,11 +98,14 @@ class BoardPolicy:
     def __call__(self, carry: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Write the actions on the board. Return the carries that they used, and the next."""
         results = np.asarray(self._act(carry if carry.size else None))
-        actions, size = self._action.shape[1], carry.shape[1]
-        self._action[:] = results[:, :actions]
-        if self._continuous and not np.isfinite(self._action).all():
+        next_carry = carry
+        if size := carry.shape[1]:
+            carry, next_carry = results[:, -2 * size : -size], results[:, -size:]
+            results = results[:, : -2 * size]
+        self._action[:] = results
+        if self._continuous and not math.isfinite(results.sum()):
             raise Diverged
-        return results[:, actions : actions + size], results[:, actions + size :]
+        return carry, next_carry
 
 
 @functools.cache

@@ -116,6 +116,7 @@ class CompiledCollector:
         """Play every member on every seed. A lane that finishes takes the next episode."""
         each, count = len(seeds), members * len(seeds)
         width = min(width, count)
+        step_all = jax.vmap(self._step, (0 if members > 1 else None, 0, None))
 
         def zeros(rows: int) -> Results:
             vector = jnp.zeros((rows, self.spec.vector_size))
@@ -127,7 +128,7 @@ class CompiledCollector:
             def tick(carry: tuple[Any, ...]) -> tuple[Any, ...]:
                 lanes, sums, _ = carry
                 seen = lanes.percept.vector
-                lanes, step = jax.vmap(self._step, (0, 0, None))(policies, lanes, sampling)
+                lanes, step = step_all(policies, lanes, sampling)
                 sums = Results(
                     lanes.total, lanes.percept.elapsed, sums.sums + seen, sums.squares + seen**2
                 )
@@ -139,7 +140,8 @@ class CompiledCollector:
 
         def hand_over(carry: tuple[Any, ...]) -> tuple[Any, ...]:
             jobs, lanes, sums, results, _ = carry
-            lanes, sums, over = play_on(jobs, member(population, jobs // each), lanes, sums)
+            policies = member(population, jobs // each if members > 1 else 0)
+            lanes, sums, over = play_on(jobs, policies, lanes, sums)
             fault = _first_fault(jnp.zeros((width, 1)), lanes.percept, over)
             rows = jnp.where(over, jobs, count)
             results = jax.tree.map(lambda a, b: a.at[rows].set(b, mode="drop"), results, sums)

@@ -131,8 +131,8 @@ class ActionCodec:
     def members(self, encoded: np.ndarray) -> list[Any]:
         """Return a member of the space for each row. No two share any memory."""
         if isinstance(self.space, spaces.Discrete):
-            start = int(self.space.start)
-            return [int(index) + start for index in encoded[:, 0].tolist()]
+            indices, start = encoded.astype(int).ravel().tolist(), int(self.space.start)
+            return [index + start for index in indices] if start else indices
         columns = [
             values.tolist()
             if isinstance(leaf.space, spaces.Discrete)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -45,14 +46,23 @@ class Tally:
         return {name: total / count for name, (total, count) in self.figures.items()}
 
 
+@functools.lru_cache(maxsize=64)
+def student_quantile(freedom: int, confidence: float) -> float:
+    """Return t such that P(|T| ≤ t) = confidence. Importing SciPy's would add 0.4 s to every run.
+
+    With T = √ν tan θ, the density of θ is in proportion to cos^(ν − 1) θ.
+    """
+    edges = np.linspace(0, min(np.pi / 2, 10 / freedom**0.5), 20_001)
+    mass = np.append(0, (np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1)).cumsum())
+    return float(freedom**0.5 * np.tan(np.interp(confidence, mass / mass[-1], edges)))
+
+
 def margin(values: np.ndarray, confidence: float = 0.95) -> float:
     """Return half the width of Student's interval for the mean."""
-    from scipy.special import stdtrit  # slow to import, and needed only at the end of a run
-
     if len(values) < 2:
         return float("inf")
     error = values.std(ddof=1) / len(values) ** 0.5
-    return float(stdtrit(len(values) - 1, (1 + confidence) / 2) * error)
+    return float(student_quantile(len(values) - 1, confidence) * error)
 
 
 @dataclass(frozen=True)

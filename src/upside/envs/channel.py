@@ -12,6 +12,7 @@ from typing import Any
 
 _SPIN_SECONDS = 0.002
 _CHECK_MILLISECONDS = 100
+_FRAME = 32  # bytes, in which most messages fit with their length, and so take one read
 
 
 class Channel:
@@ -24,17 +25,19 @@ class Channel:
 
     def send(self, message: Any) -> None:
         data = pickle.dumps(message)
-        self.socket.sendall(len(data).to_bytes(8, "little") + data)
+        self.socket.sendall((len(data).to_bytes(8, "little") + data).ljust(_FRAME))
 
     def receive(self) -> Any:
         """Return the next message, or raise EOFError once the other side is gone."""
         deadline = time.perf_counter() + _SPIN_SECONDS
-        while not self._poller.poll(0) and time.perf_counter() < deadline:
-            os.sched_yield()
-        while not self._poller.poll(_CHECK_MILLISECONDS):
-            if not self._peer_alive():  # a child of its own can keep the socket open
-                raise EOFError
-        return pickle.loads(self._read(int.from_bytes(self._read(8), "little")))
+        while not self._poller.poll(0):
+            if time.perf_counter() < deadline:
+                os.sched_yield()
+            elif not (self._poller.poll(_CHECK_MILLISECONDS) or self._peer_alive()):
+                raise EOFError  # a child of its own can keep the socket open
+        frame = self._read(_FRAME)
+        rest = 8 + int.from_bytes(frame[:8], "little") - _FRAME
+        return pickle.loads(frame[8:] + self._read(rest))
 
     def _read(self, size: int) -> bytes:
         data = b""

@@ -66,6 +66,10 @@ def _scalar(value: Any, what: str) -> float:
     return float(array.item())
 
 
+def _flag(value: Any, what: str) -> bool:
+    return bool(value if isinstance(value, _FLAGS) else _scalar(value, what))
+
+
 class Lane:
     """Keeps one row of the board, whoever steps the environment."""
 
@@ -77,7 +81,7 @@ class Lane:
         written = board.percept.reward, board.percept.elapsed, board.learning_reward
         self._rewards, self._elapsed, self._learning_rewards = (array.data for array in written)
         self._terminations, self._truncations = board.terminated.data, board.truncated.data
-        self._rescales = codec.rewards != RewardScale()
+        self._rescales, self._limit = codec.rewards != RewardScale(), codec.limit
         self.mask_method: Callable[[], Any] | None = None
         self.mask_source: str | None = None
         self.observation: Any = None
@@ -99,21 +103,23 @@ class Lane:
 
     def absorb(self, result: Any) -> bool:
         """Take in what one `step` returned, and say whether the episode is over."""
-        observation, reward, terminated, truncated, info = unpack_step(result)
+        usual = type(result) is tuple and len(result) == 5 and type(result[4]) is dict
+        observation, reward, terminated, truncated, info = result if usual else unpack_step(result)
         reward = float(reward) if isinstance(reward, _NUMBERS) else _scalar(reward, "reward")
         if not math.isfinite(reward):
             raise BadValue(f"{not_finite(reward)} reward")
-        if not (isinstance(terminated, _FLAGS) and isinstance(truncated, _FLAGS)):
-            terminated = _scalar(terminated, "terminated flag")
-            truncated = _scalar(truncated, "truncated flag")
-        terminated, truncated = bool(terminated), bool(truncated)
-        self._cut = self.steps >= self.codec.limit and not (terminated or truncated)
-        self.terminated, self._over = terminated, terminated or truncated or self._cut
         self._unpaid += reward
+        if terminated is not False:
+            terminated = _flag(terminated, "terminated flag")
+        if truncated is not False:
+            truncated = _flag(truncated, "truncated flag")
+        self._ended = terminated or truncated
+        self.terminated = terminated
+        self._over = over = self._ended or self.steps >= self._limit
         if info:
             self._figures.add(info)
-        self.look(observation, info, self._over)
-        return self._over
+        self.look(observation, info, over)
+        return over
 
     def publish(self) -> Episode | None:
         """Write the outcome of one action, and return the episode if that finished it."""
@@ -138,7 +144,7 @@ class Lane:
         board.running[index] = False
         for last, now in zip(arrays_of(board.final), arrays_of(board.percept), strict=True):
             last[index] = now[index]
-        cut = self._cut and codec.limit == DEFAULT_LIMIT
+        cut = not self._ended and codec.limit == DEFAULT_LIMIT
         return Episode(index, self._total, self._decisions, cut, self._figures.summary())
 
     def where(self, action: Any) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import itertools
 import time
@@ -66,8 +67,9 @@ def calibrate(open_lanes: Callable[[Codec], Lanes], codec: Codec) -> tuple[Codec
         play = random_play(lanes, blind)
         next(play)
         # An offset is taken off the rewards only once it is known how long episodes last.
+        has_offset = functools.cache(lambda: _offset(rewards[:_STEPS]))
         while len(rewards) < _STEPS or (
-            len(rewards) < _MOST_STEPS and len(lengths) < 2 and _offset(rewards[:_STEPS])
+            len(rewards) < _MOST_STEPS and len(lengths) < 2 and has_offset()
         ):
             stepping = [lane for lane in lanes.local if lanes.board.running[lane.index]]
             numbers += [

@@ -30,7 +30,7 @@ from upside.envs.source import Source
 from upside.envs.vector import VectorLanes, is_vector, lane_count
 
 _ROUND_TRIP = 60e-6  # seconds that a worker adds to each vector step
-_WORTH_STARTING = 1.0  # seconds of stepping
+_WORTH_STARTING = 0.5  # seconds of stepping
 _MOST_WAITING_PROCESSES = 16
 
 

@@ -72,13 +72,15 @@ class VectorLanes:
 
     def advance(self) -> list[Episode]:
         stepping = self._started
-        self._where = "in a vector environment"
+        self._where: str | Lane = "in a vector environment"
         try:
             return self._step() if stepping else self._reset()
         except Exception as error:
-            failure = fault(
-                env_name(self._env), "step" if stepping else "reset", error, self._where
-            )
+            where = self._where
+            if isinstance(where, Lane):
+                action = self.board.action[where.index, None]
+                where = where.where(self._codec.actions.members(action)[0])
+            failure = fault(env_name(self._env), "step" if stepping else "reset", error, where)
             raise failure from failure.__cause__
 
     def _reset(self) -> list[Episode]:
@@ -105,7 +107,7 @@ class VectorLanes:
                 if ended[index] and self._mode is AutoresetMode.SAME_STEP:
                     observation, info = infos["final_obs"][index], info.get("final_info", {})
                 lane.steps += 1
-                self._where = lane.where(actions.members(board.action[index, None])[0])
+                self._where = lane
                 flags = bool(terminated[index]), bool(truncated[index])
                 lane.absorb((observation, rewards[index], *flags, info))
                 if episode := lane.publish():

@@ -70,6 +70,9 @@ class Dense(eqx.Module):
         self.bias = jnp.zeros(outputs)
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+        if x.ndim == 1 == len(self.bias):
+            # In a population this is one product for all the members, not a tiny one for each.
+            return (x * self.weight[:, 0]) @ jnp.ones_like(self.weight) + self.bias
         rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) if x.ndim > 2 else x
         return (rows @ self.weight + self.bias).reshape(*x.shape[:-1], len(self.bias))
 

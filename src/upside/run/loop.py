@@ -249,15 +249,16 @@ class CompiledLoop(Loop):
     ) -> None:
         super().__init__(algorithm, collector.spec, seed, budget, sized_for)
         self.collector, self._iterations = collector, 1
-        self._chunk = jax.jit(self._iterate_until, donate_argnums=0)
+        self._start = jax.jit(self._lanes_for)
+        self._chunk = jax.jit(self.iterate_until, donate_argnums=0)
 
-    def _start(self, state: Any, stream: SeedStream) -> Any:
+    def _lanes_for(self, state: Any, stream: SeedStream) -> Any:
         return self.collector.start(
             self.plan, _behaviour(self.algorithm, state, Clock(1.0)), stream
         )
 
     def _first_lanes(self, state: Any, stream: SeedStream) -> Any:
-        return jax.jit(self._start)(state, stream)
+        return self._start(state, stream)
 
     def lane_arrays(self) -> Any:
         return self.position.lanes
@@ -287,7 +288,7 @@ class CompiledLoop(Loop):
         done = int(self.position.clock.iteration) - int(clock.iteration)
         self._iterations = max(1, min(int(done * _SLICE / seconds), 1_000_000))
 
-    def _iterate_until(
+    def iterate_until(
         self,
         at: Position,
         sums: Tensor,

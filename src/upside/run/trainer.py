@@ -58,8 +58,10 @@ class Trainer:
         self.lanes = self.algorithm.plan(spec).lanes
         self.compiled = self._compiled_env()
         self.device = choose_device(options.device, self.algorithm, spec, bool(self.compiled))
-        steps = self.budget + int(EPISODES * task.cost.length)
-        self.workers = 0 if self.compiled else task.hire(self.lanes, steps)
+        # Beside a compiled copy, the real environment plays only the final score's episodes.
+        self.host_lanes = _JUDGING_LANES if self.compiled else self.lanes
+        steps = self.budget * (not self.compiled) + int(EPISODES * task.cost.length)
+        self.workers = task.hire(self.host_lanes, steps)
         check_memory(self.algorithm, spec)
         self.sampling = self.algorithm.deterministic is False
         self.checkpoints = folder and Checkpoints(folder)
@@ -92,9 +94,12 @@ class Trainer:
                 yield from self._begin(logs())
             # Checks during training get lanes of their own, so that they change nothing in it.
             training_lanes = loop.collector if isinstance(loop, HostLoop) else None
-            lanes = self.lanes if training_lanes else _JUDGING_LANES
-            self.judge = Judge(task, lanes, training_lanes if task.fixed_lanes else None)
-            self.selector = Selector(self.judge, options.seed)
+            self.judge = Judge(task, self.host_lanes, training_lanes if task.fixed_lanes else None)
+            on_a_copy = self.compiled and not task.compiled
+            chooser = (
+                Judge(task, self.host_lanes, stand_in=self.compiled) if on_a_copy else self.judge
+            )
+            self.selector = Selector(chooser, options.seed)
             try:
                 yield from self._train()
                 self._checkpoint()
@@ -222,7 +227,7 @@ class Trainer:
         """Test `until` if that is due, then take the row and the answer in as one change."""
         loop, standing, until = self.loop, self.standing, self.options.until
         policy, reached, next_check = self._sound_policy(), False, standing.next_check
-        if until is not None and loop.steps >= next_check:
+        if until is not None and self.selector.check_is_due(standing, loop.steps, until):
             start = time.perf_counter()
             reached, pause = self.selector.confirms(
                 policy, self.sampling, until, len(standing.rows)

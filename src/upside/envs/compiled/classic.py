@@ -24,7 +24,7 @@ def _uniform(key: Array, *reach: float) -> Array:
 
 
 def _wrap(angle: Array) -> Array:
-    return (angle + math.pi) % math.tau - math.pi
+    return angle - math.tau * jnp.round(angle / math.tau)
 
 
 class CartPole:
