@@ -29,14 +29,15 @@ def one_core():
         _free.put(core)
 
 
-def timed(command):
+def timed(command, timeout=None, **variables):
     """Return the JSON on a command's last line, with the seconds of its whole process."""
     start = time.perf_counter()
     done = subprocess.run(
         list(map(str, command)),
-        env=QUIET,
+        env=QUIET | variables,
         capture_output=True,
         text=True,
+        timeout=timeout,
     )
     if done.returncode:
         raise RuntimeError(f"{command} failed:\n{done.stderr[-2000:]}")

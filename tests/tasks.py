@@ -60,11 +60,11 @@ def host_loop(env, algorithm, steps=10_000, seed=0, **options):
 def finish(loop):
     while loop.steps < loop.budget:
         loop.advance(loop.budget)
-    return loop.position.state
+    return loop.position.state.tree
 
 
 def next_experience(loop, iteration=0):
-    policy = loop.algorithm.behaviour(loop.position.state, loop.position.clock)
+    policy = loop.algorithm.behaviour(loop.position.state.tree, loop.position.clock)
     return loop.collector.collect(loop.plan, policy, loop.stream, iteration)[0]
 
 

@@ -26,7 +26,7 @@ from upside.envs.compiled.classic import CartPole
 def test_both_collectors_give_the_same_experience(env, algorithm, options):
     with host_loop(env, algorithm, **options) as loop:
         compiled = CompiledCollector(env, loop.collector.lanes.local[0].codec)
-        policy = algorithm.behaviour(loop.position.state, loop.position.clock)
+        policy = algorithm.behaviour(loop.position.state.tree, loop.position.clock)
         lanes = compiled.start(loop.plan, policy, loop.stream)
         collect = jax.jit(functools.partial(compiled.collect, loop.plan))
         for iteration in range(3):

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from upside.core.reports import student_quantile
 from upside.report import statistics
 
 scores = st.lists(st.integers(-50, 50), min_size=2, max_size=12).map(np.array)
@@ -14,6 +15,14 @@ def test_known_values():
     assert statistics.mean(np.array([1.0, 2, 3])) == pytest.approx((2, -0.4841, 4.4841), abs=1e-4)
     assert statistics.interquartile_mean(ours).value == pytest.approx(14 / 3)
     assert statistics.probability_of_improvement(ours, theirs) == 0.65
+
+
+@given(st.floats(1, 10) | st.integers(1, 10**7), st.sampled_from([0.8, 0.95, 0.9999]))
+def test_students_quantile_agrees_with_scipy(freedom, confidence):
+    expected = stats.t.ppf((1 + confidence) / 2, freedom)
+    assert student_quantile(freedom, confidence) == pytest.approx(
+        expected, rel=1e-6 if confidence < 0.99 else 1e-2
+    )
 
 
 @given(scores, scores)

@@ -79,6 +79,7 @@ def test_dqn_ignores_an_illegal_next_action():
             next_experience(loop),
             loop.position.clock,
         )
+        state = state.tree
         batch = state.replay.batch(np.zeros(1, int), np.zeros(1, int), loop.collector.spec, 0.9, 1)
     shape = (2,)
     learner = jax.tree.map(

@@ -29,7 +29,7 @@ from upside.report.views import best_view
 from upside.run.agent import Agent, load
 from upside.run.check import inspect_environment
 from upside.run.launch import resuming, training
-from upside.run.presets import read_preset
+from upside.run.presets import algorithm_meant
 from upside.run.verdict import cut_remark
 from upside.store.files import output_file, write_bytes
 from upside.store.folder import is_study, unused_folder
@@ -54,8 +54,10 @@ def train(arguments: Namespace) -> Result:
     flags = api.with_objects(given(arguments, Options))
     if arguments.seeds:
         return _studies().train(arguments)
-    in_file = read_preset(flags["preset"]).get("algorithm") if "preset" in flags else None
-    name = arguments.env or flags.get("data", ""), arguments.algo or in_file or "ppo"
+    name = (
+        arguments.env or flags.get("data", ""),
+        algorithm_meant(arguments.algo, flags.get("preset")),
+    )
     options = Options(**flags).replace(out=flags.get("out") or unused_folder(*name))
     return _followed(
         training(arguments.env, arguments.algo, pairs(arguments.set, "--set"), options), options.out
@@ -63,7 +65,7 @@ def train(arguments: Namespace) -> Result:
 
 
 def _studies() -> Any:
-    return importlib.import_module("upside.cli.studies")  # SciPy's statistics are slow to import
+    return importlib.import_module("upside.cli.studies")  # which imports this module
 
 
 def resume(arguments: Namespace) -> Result:

@@ -12,7 +12,7 @@ from upside.cli.flags import given, pairs
 from upside.core.errors import UsageError
 from upside.core.options import EnvOptions, ResumeOptions, StudyOptions, TuneOptions
 from upside.report.results import Study
-from upside.run.presets import read_preset
+from upside.run.presets import algorithm_meant
 from upside.study.tuning import Tuning
 
 
@@ -35,8 +35,7 @@ def train(arguments: Namespace) -> Result:
     if arguments.env is None:
         raise UsageError("--seeds needs an environment, to score each seed in")
     options, settings = given(arguments, StudyOptions), pairs(arguments.set, "--set")
-    in_file = read_preset(options["preset"]).get("algorithm") if "preset" in options else None
-    algorithm = arguments.algo or in_file or "ppo"
+    algorithm = algorithm_meant(arguments.algo, options.get("preset"))
     return _told(
         studies.compare(arguments.env, [algorithm], settings=settings, report=False, **options)
     )

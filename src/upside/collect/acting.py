@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from upside.collect.flat import Flat, Layout
 from upside.core.errors import Diverged
 from upside.core.experience import Percept
 from upside.core.protocols import Policy
@@ -48,11 +49,11 @@ def carry_size(policy: Policy, population: bool = False) -> int:
 
 
 @functools.lru_cache(maxsize=32)
-def _board_act(structure: Any, spec: Spec, layout: np.dtype, population: bool) -> Any:
+def _board_act(layout: Layout, spec: Spec, record: np.dtype, population: bool) -> Any:
     def board_act(
         arrays: list[Array], sampling: Array, memory: Array, carry: Array | None
     ) -> Array:
-        policy, fields = jax.tree.unflatten(structure, arrays), fields_of(memory, layout)
+        policy, fields = Flat(arrays, layout).tree, fields_of(memory, record)
         seeds = jnp.where(sampling, fields["seed"], NO_NOISE)
         carry = jnp.zeros((len(seeds), 0)) if carry is None else carry
 
@@ -68,16 +69,16 @@ def _board_act(structure: Any, spec: Spec, layout: np.dtype, population: bool) -
 
 
 @functools.lru_cache(maxsize=32)
-def _carry_size(structure: Any, shapes: tuple[Any, ...], population: bool) -> int:
+def _carry_size(layout: Layout, shapes: tuple[Any, ...], population: bool) -> int:
     arrays = [jax.ShapeDtypeStruct(*each) for each in shapes]
-    return carry_size(jax.tree.unflatten(structure, arrays), population)
+    return carry_size(Flat(arrays, layout).tree, population)
 
 
 class BoardPolicy:
     """A policy that acts for every lane of a board, in one call that is cheap from Python.
 
-    Walking a module's tree, or handing JAX one more NumPy array, costs as much as running a small
-    network. So the tree is flattened once, and the board goes in as a single block of bytes.
+    Handing JAX one more NumPy array costs as much as running a small network, so the board goes in
+    as a single block of bytes.
     """
 
     def __init__(
@@ -88,11 +89,11 @@ class BoardPolicy:
         sampling: bool = True,
         population: bool = False,
     ) -> None:
-        arrays, structure = jax.tree.flatten(policy)
-        function = _board_act(structure, spec, board.dtype, population)
-        self._act = functools.partial(function, arrays, _on_device(sampling), board.bytes)
+        flat = Flat.of(policy)
+        function = _board_act(flat.layout, spec, board.dtype, population)
+        self._act = functools.partial(function, flat.leaves, _on_device(sampling), board.bytes)
         self._action, self._continuous = board.action, bool(spec.dials)
-        size = _carry_size(structure, tuple((a.shape, a.dtype) for a in arrays), population)
+        size = _carry_size(flat.layout, tuple((a.shape, a.dtype) for a in flat.leaves), population)
         self.blank_carry = np.zeros((board.lanes, size), np.float32)
 
     def __call__(self, carry: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -39,11 +39,24 @@ def is_image(space: Any) -> bool:
     return min(height, width) >= smallest and ranged
 
 
-def _area_weights(old: int, new: int) -> np.ndarray:
-    """Return the matrix that averages the old pixels under each new one."""
-    edges, pixels = np.linspace(0, old, new + 1)[:, None], np.arange(old)
-    overlap = np.minimum(edges[1:], pixels + 1) - np.maximum(edges[:-1], pixels)
-    return (overlap.clip(0) * new / old).astype(np.float32)
+class _Scaling:
+    """Gives each new row of an array the mean of the old rows under it.
+
+    One matrix product would do, but nearly all of it is zeros, and BLAS would spread it over the
+    cores that are stepping environments.
+    """
+
+    def __init__(self, old: int, new: int) -> None:
+        edges = np.linspace(0, old, new + 1)[:, None]
+        rows = edges[:-1].astype(int) + np.arange(-(-old // new) + bool(old % new))
+        overlap = np.minimum(edges[1:], rows + 1) - np.maximum(edges[:-1], rows)
+        self._rows = rows.clip(max=old - 1)
+        self._weights = (overlap.clip(0) * new / old).astype(np.float32)[:, None]
+
+    def __call__(self, array: Tensor) -> Tensor:
+        under = array[self._rows].astype(np.float32, copy=False)
+        scaled = self._weights @ under.reshape(*self._rows.shape, -1)
+        return scaled.reshape(len(scaled), *array.shape[1:])
 
 
 class ImageFormat:
@@ -61,21 +74,17 @@ class ImageFormat:
         self._shift = 0.5 - float(low) * self._gain
         size = (perception.resize * 2)[:2] or (height, width)
         self._resize = size != (height, width)
-        self._rows, self._columns = _area_weights(height, size[0]), _area_weights(width, size[1])
+        self._rows, self._columns = _Scaling(height, size[0]), _Scaling(width, size[1])
         self._exact = space.dtype == np.uint8 and not (self._grey or self._resize)
         self.shape = (*size, int(np.prod(rest)) // (3 if self._grey else 1))
 
     def __call__(self, image: Tensor, xp: ModuleType) -> Tensor:
         image = image.transpose(self._order)
         if not self._exact:
-            image = image.astype(np.float32)
-            height, width = image.shape[:2]
-            if self._resize:
-                image = self._rows @ image.reshape(height, -1)
+            image = self._rows(image) if self._resize else image.astype(np.float32)
             if self._grey:
-                image = image.reshape(-1, 3) @ _LUMA
+                image = (image.reshape(len(image), -1, 3) @ _LUMA).reshape(image.shape[:-1])
             if self._resize:
-                planes = image.reshape(self.shape[0], width, -1).transpose(2, 0, 1)
-                image = (planes @ self._columns.T).transpose(1, 2, 0)
+                image = self._columns(image.swapaxes(0, 1)).swapaxes(0, 1)
             image = xp.clip(image * self._gain + self._shift, 0, 255)
         return image.astype(np.uint8, copy=False).reshape(self.shape)

@@ -47,7 +47,7 @@ class Tally:
 
 
 @functools.lru_cache(maxsize=64)
-def student_quantile(freedom: int, confidence: float) -> float:
+def student_quantile(freedom: float, confidence: float = 0.95) -> float:
     """Return t such that P(|T| ≤ t) = confidence. Importing SciPy's would add 0.4 s to every run.
 
     With T = √ν tan θ, the density of θ is in proportion to cos^(ν − 1) θ.

@@ -63,15 +63,14 @@ class Worker:
             raise reply
         return reply
 
-    def close(self, patience: float) -> None:
-        """Let the worker close its environments, then end whatever is left of its group."""
+    def hang_up(self) -> None:
         self._channel.socket.close()
-        self.wait(patience)
 
     def interrupt(self) -> None:
         self.process.send_signal(signal.SIGINT)
 
     def wait(self, patience: float) -> None:
+        """Give the worker time to end, then end whatever is left of its process group."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(patience)
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -82,17 +81,15 @@ class Worker:
 class Crew:
     """Workers that are used only if they can build the same environment as this process does."""
 
-    def __init__(
-        self, count: int, make: Callable[[], Any], codec: Codec, registration: EnvSpec | None
-    ) -> None:
-        self._make, self._codec = make, codec
+    def __init__(self, count: int, make: Callable[[], Any], registration: EnvSpec | None) -> None:
+        self._make = make
         self._workers: list[Worker] = []
         self._checked = False
         self.refusal: str | None = None  # why no workers are used after all
         self.boards = 0
         if count:
             try:
-                self._job = cloudpickle.dumps((make, codec, registration))
+                self._job = cloudpickle.dumps((make, registration))
             except Exception as error:
                 self.refusal = f"it cannot be sent to another process ({error})"
             else:
@@ -103,24 +100,27 @@ class Crew:
     def __len__(self) -> int:
         return len(self._workers)
 
-    def ready(self) -> list[Worker]:
+    def ready(self, codec: Codec) -> list[Worker]:
         """Wait for the workers to start, and return them."""
         if self._workers and not self._checked:
             self._checked = True
             for worker in self._workers:
-                worker.send(self._job)
-            ours = fingerprint(self._make, self._codec)
+                worker.send((self._job, codec))
+            ours = fingerprint(self._make, codec)
             try:
                 differs = any(worker.receive() != ours for worker in self._workers)
             except EnvironmentFault as error:
                 self.refusal = f"it fails in another process ({error})"
             else:
-                if differs and fingerprint(self._make, self._codec) == ours:
+                if differs and fingerprint(self._make, codec) == ours:
                     self.refusal = "it behaves differently in another process"
             if self.refusal:
                 self.close()
         return self._workers
 
     def close(self) -> None:
+        """Let the workers close their environments, all at once, and then end what is left."""
+        for worker in self._workers:
+            worker.hang_up()
         while self._workers:
-            self._workers.pop().close(patience=2.0 * self._checked)
+            self._workers.pop().wait(patience=2.0 * self._checked)

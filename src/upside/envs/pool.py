@@ -44,7 +44,7 @@ class Pool:
     def __init__(
         self, lanes: int, codec: Codec, make: Callable[[], Any], crew: Crew | None = None
     ) -> None:
-        self._workers = crew.ready() if crew else []
+        self._workers = crew.ready(codec) if crew else []
         processes = len(self._workers) + 1
         edges = [lanes * share // processes for share in range(processes + 1)]
         ours, *theirs = itertools.starmap(range, itertools.pairwise(edges))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import hashlib
 import itertools
 import time
@@ -20,6 +19,7 @@ from upside.envs.board import NO_SEED
 from upside.envs.pool import Lanes, Pool
 
 _STEPS, _MOST_STEPS = 200, 2_000
+_FEWEST_TIMED, _TIMING_SECONDS = 5, 0.3
 _SMALLEST_UNIT = 1e-15
 
 
@@ -54,39 +54,58 @@ def fingerprint(make: Callable[[], Any], codec: Codec, steps: int = 16) -> str:
     return digest.hexdigest()
 
 
-def calibrate(open_lanes: Callable[[Codec], Lanes], codec: Codec) -> tuple[Codec, Cost]:
-    """Return the codec with its scales and the mask's source filled in, and the cost of a step."""
-    # Until the scales are known, a vast unit lets any finite number through the cast to float32.
-    blind = dataclasses.replace(
-        codec, origin=(0.0,), unit=(1e300,), rewards=RewardScale(unit=1e300)
-    )
-    rewards: list[float] = []
-    lengths: list[int] = []
-    numbers, timings = [], []
-    with contextlib.closing(open_lanes(blind)) as lanes:
-        play = random_play(lanes, blind)
-        next(play)
-        # An offset is taken off the rewards only once it is known how long episodes last.
-        has_offset = functools.cache(lambda: _offset(rewards[:_STEPS]))
-        while len(rewards) < _STEPS or (
-            len(rewards) < _MOST_STEPS and len(lengths) < 2 and has_offset()
+class Probe:
+    """Random play that can pause once a step's cost is known, and go on to find the scales."""
+
+    def __init__(self, open_lanes: Callable[[Codec], Lanes], codec: Codec) -> None:
+        # Until the scales are known, a vast unit lets any finite number through to float32.
+        vast = RewardScale(unit=1e300)
+        blind = dataclasses.replace(codec, origin=(0.0,), unit=(1e300,), rewards=vast)
+        self._codec, self._lanes = codec, open_lanes(blind)
+        self._play = random_play(self._lanes, blind)
+        self._rewards: list[float] = []
+        self._lengths: list[int] = []
+        self._numbers: list[np.ndarray] = []
+        self._timings: list[tuple[float, float]] = []
+
+    def cost(self) -> Cost:
+        """Time steps, for a moment at most."""
+        deadline = time.perf_counter() + _TIMING_SECONDS
+        while len(self._rewards) < _STEPS and (
+            len(self._rewards) < _FEWEST_TIMED or time.perf_counter() < deadline
         ):
-            stepping = [lane for lane in lanes.local if lanes.board.running[lane.index]]
-            numbers += [
-                codec.observations.numbers(lane.observation).astype(float) for lane in stepping
-            ]
-            start = time.perf_counter(), time.thread_time()
-            lengths += [episode.length for episode in next(play)]
-            timings.append((time.perf_counter() - start[0], time.thread_time() - start[1]))
-            rewards += [lane.reward for lane in stepping]
-        source = next((lane.mask_source for lane in lanes.local if lane.mask_source), None)
-    origin, unit = _number_scales(np.array(numbers))
-    scale = RewardScale() if codec.delay_rewards else _reward_scale(np.array(rewards), lengths)
-    calibrated = dataclasses.replace(
-        codec, mask_source=source, origin=origin, unit=unit, rewards=scale
-    )
-    wall, processor = np.median(timings, axis=0)
-    return calibrated, Cost(wall, processor, len(rewards) / max(len(lengths), 1))
+            self._step()
+        wall, processor = np.median(self._timings, axis=0)
+        return Cost(wall, processor, len(self._rewards) / max(len(self._lengths), 1))
+
+    def calibrated(self) -> Codec:
+        """Return the codec with its scales and the mask's source filled in."""
+        rewards, lengths, codec = self._rewards, self._lengths, self._codec
+        while len(rewards) < _STEPS:
+            self._step()
+        if _offset(rewards[:_STEPS]):  # it is taken off only if episodes are all as long
+            while len(rewards) < _MOST_STEPS and len(lengths) < 2:
+                self._step()
+        source = next((lane.mask_source for lane in self._lanes.local if lane.mask_source), None)
+        origin, unit = _number_scales(np.array(self._numbers))
+        scale = RewardScale() if codec.delay_rewards else _reward_scale(np.array(rewards), lengths)
+        return dataclasses.replace(
+            codec, mask_source=source, origin=origin, unit=unit, rewards=scale
+        )
+
+    def close(self) -> None:
+        self._lanes.close()
+
+    def _step(self) -> None:
+        lanes, numbers = self._lanes, self._codec.observations.numbers
+        stepping = [lane for lane in lanes.local if lanes.board.running[lane.index]]
+        self._numbers += [numbers(lane.observation).astype(float) for lane in stepping]
+        wall, processor = time.perf_counter(), time.thread_time()
+        self._lengths += [episode.length for episode in next(self._play)]
+        self._timings += [(time.perf_counter() - wall, time.thread_time() - processor)] * bool(
+            stepping
+        )
+        self._rewards += [lane.reward for lane in stepping]
 
 
 def _number_scales(samples: np.ndarray) -> tuple[tuple[float, ...], tuple[float, ...]]:

@@ -7,7 +7,7 @@ import copy
 import dataclasses
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import gymnasium as gym
@@ -25,7 +25,7 @@ from upside.envs.crew import Crew
 from upside.envs.description import describe, is_compiled
 from upside.envs.lane import env_name
 from upside.envs.pool import Lanes, Pool
-from upside.envs.probe import Cost, calibrate
+from upside.envs.probe import Cost, Probe
 from upside.envs.source import Source
 from upside.envs.vector import VectorLanes, is_vector, lane_count
 
@@ -113,12 +113,28 @@ class Task(contextlib.AbstractContextManager):
         self.notes.append(why)
         return functools.partial(Borrowed, env)
 
-    def measure(self) -> Codec:
-        """Probe a Python environment for its cost, and return the codec fitted to its scales."""
+    def measure(self) -> None:
+        """Find what a step of a Python environment costs."""
+        if self.compiled is None:
+            with contextlib.closing(self._probe()) as probe:
+                self.cost = probe.cost()
+
+    @contextlib.contextmanager
+    def calibrating(self) -> Iterator[None]:
+        """Measure on entering, and on leaving fit the codec to the environment's scales.
+
+        Workers that are hired in between start up while the probe goes on.
+        """
         if self.compiled is not None:
-            return self.codec
-        fitted, self.cost = calibrate(functools.partial(self._open, 1), self.codec)
-        return fitted
+            yield
+            return
+        with contextlib.closing(self._probe()) as probe:
+            self.cost = probe.cost()
+            yield
+            self.codec, self.cost = probe.calibrated(), probe.cost()
+
+    def _probe(self) -> Probe:
+        return Probe(functools.partial(self._open, 1), self.codec)
 
     def adopt(self, codec: Codec) -> None:
         """Perceive the environment as a trained policy does, if their spaces agree."""
@@ -163,7 +179,7 @@ class Task(contextlib.AbstractContextManager):
             count = (_MOST_WAITING_PROCESSES if mostly_waits else cores()) - 1
             count = min(count, int(wall * lanes / (2 * _ROUND_TRIP)))
             count *= wall * steps > _WORTH_STARTING
-        self._crew = Crew(min(count, lanes - 1), self.make, self.codec, self._registration)
+        self._crew = Crew(min(count, lanes - 1), self.make, self._registration)
         self._closing.callback(self._crew.close)
         return len(self._crew)
 

@@ -34,7 +34,8 @@ def serve(channel: Channel) -> None:
     """Answer each message with a result or an `EnvironmentFault`, until the channel closes."""
     groups: list[LaneGroup] = []
     try:
-        make, codec, registration = pickle.loads(channel.receive())
+        job, codec = channel.receive()
+        make, registration = pickle.loads(job)
         if registration:
             if isinstance(registration.entry_point, str):  # its package may register it
                 load_env_creator(registration.entry_point)

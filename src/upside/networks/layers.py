@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from upside.maths.distributions import normal_noise
@@ -125,9 +126,18 @@ class Convolution(eqx.Module):
         padded = jnp.pad(image, [(0, 0), (0, -height % stride), (0, -width % stride), (0, 0)])
         tiles = padded.reshape(batch, rows + self.span - 1, stride, columns + self.span - 1, -1)
         tiles = tiles.swapaxes(2, 3).reshape(*tiles.shape[:2], tiles.shape[3], -1)
-        offsets = itertools.product(range(self.span), repeat=2)
-        windows = [tiles[:, i : i + rows, j : j + columns] for i, j in offsets]
-        return self.dense(jnp.concatenate(windows, axis=-1))
+        offsets = list(itertools.product(range(self.span), repeat=2))
+        windows = [np.s_[:, i : i + rows, j : j + columns] for i, j in offsets]
+        weight, bias = self.dense.weight, self.dense.bias
+        if tiles.shape[-1] <= len(bias):
+            return self.dense(jnp.concatenate([tiles[window] for window in windows], axis=-1))
+        # Shifting the tiles' products moves less memory than shifting the tiles.
+        weight = (
+            weight.reshape(len(offsets), -1, len(bias)).swapaxes(0, 1).reshape(tiles.shape[-1], -1)
+        )
+        products = tiles.reshape(-1, len(weight)) @ weight
+        parts = jnp.split(products.reshape(*tiles.shape[:3], -1), len(offsets), axis=-1)
+        return sum((part[window] for part, window in zip(parts, windows, strict=True)), bias)
 
 
 class ConvNet(eqx.Module):

@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
 
-from upside.core.reports import margin
+from upside.core.reports import margin, student_quantile
 
 
 class Estimate(NamedTuple):
@@ -35,9 +34,7 @@ def interquartile_mean(scores: np.ndarray) -> Estimate:
     half = margin(scores)
     if cut:
         squares = ordered.clip(kept[0], kept[-1]).var() * len(scores)
-        trimmed = (
-            stats.t.ppf(0.975, len(kept) - 1) * (squares / (len(kept) * (len(kept) - 1))) ** 0.5
-        )
+        trimmed = student_quantile(len(kept) - 1) * (squares / (len(kept) * (len(kept) - 1))) ** 0.5
         half = max(half * (len(kept) < 6), float(trimmed))
     return Estimate(float(kept.mean()), float(kept.mean()) - half, float(kept.mean()) + half)
 
@@ -57,7 +54,7 @@ def clearly_above(ours: np.ndarray, theirs: np.ndarray) -> bool:
         return bool(gap > 0)
     shares = errors / errors.sum()
     freedom = 1 / (shares**2 / [len(ours) - 1, len(theirs) - 1]).sum()
-    return bool(gap > stats.t.ppf(0.975, freedom) * errors.sum() ** 0.5)
+    return bool(gap > student_quantile(freedom) * errors.sum() ** 0.5)
 
 
 def conclusion(scores: Mapping[str, np.ndarray]) -> tuple[str | None, str]:

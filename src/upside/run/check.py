@@ -38,7 +38,9 @@ def inspect_environment(env: Any, perception: Perception, options: EnvOptions) -
             codec.limit,
             undeclared if codec.limit == DEFAULT_LIMIT else f"{codec.limit:,} steps",
         )
-        task.codec = codec = task.measure()
+        with task.calibrating():
+            pass
+        codec = task.codec
 
         episodes: list[Episode] = []
         steps = outside = 0

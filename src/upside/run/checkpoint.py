@@ -7,7 +7,6 @@ import json
 import time
 from dataclasses import dataclass, field
 
-import jax
 import numpy as np
 
 from upside.core.errors import Damaged
@@ -47,9 +46,7 @@ class Checkpoints:
 
     def due(self, loop: Loop) -> bool:
         if self._cost is None:
-            self._cost = (
-                sum(x.nbytes for x in jax.tree.leaves(loop.position.state)) / _BYTES_A_SECOND
-            )
+            self._cost = sum(x.nbytes for x in loop.position.state.leaves) / _BYTES_A_SECOND
         gap = max(_SHORTEST_GAP, _TRAINING_PER_WRITING * self._cost)
         return time.perf_counter() > self._written + gap
 
@@ -66,7 +63,7 @@ class Checkpoints:
         }
         arrays = {
             "progress": np.frombuffer(json.dumps(plain).encode(), np.uint8),
-            "state": loop.position.state,
+            "state": loop.position.state.tree,
             "lanes": loop.lane_arrays(),
             "policies": standing.policies,
         }

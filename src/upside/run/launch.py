@@ -12,7 +12,7 @@ from upside.core.codec import Codec
 from upside.core.errors import UsageError
 from upside.core.experience import Trajectory
 from upside.core.options import Options, ResumeOptions
-from upside.core.protocols import Algorithm, Imitator
+from upside.core.protocols import Algorithm
 from upside.core.reports import Report
 from upside.envs.probe import fingerprint
 from upside.envs.source import Source, resolve
@@ -52,10 +52,6 @@ def training(
     _check(env, options, folder)
     source = Source(str(options.data), None) if env is None else resolve(env, options)
     choice = choose(algorithm, changes, source, options)
-    if options.data and not isinstance(choice.algorithm, Imitator):
-        raise UsageError(
-            f"{choice.algorithm.name} cannot learn from logs. Use udrl-advantage, udrl or ppo."
-        )
     dataset = None
     if env is None:
         dataset, choice = open_logs(source.name, None), choice._replace(steps=0)
@@ -69,11 +65,11 @@ def training(
             experience_of(
                 dataset._replace(episodes=dataset.episodes[:1]), task.codec
             )  # names a bad row
-        task.codec = task.measure()
+        with task.calibrating():
+            trainer = Trainer(task, choice, options, folder, live=env is not None)
         logs = _logs(dataset, task)
         if options.baseline:
             play_rule(task, options.baseline, evaluation_seeds(1))  # better to fail now than after
-        trainer = Trainer(task, choice, options, folder, live=env is not None)
         if folder:
             stack.enter_context(folder.writing())
             folder.check_free()

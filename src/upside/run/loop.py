@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from upside.collect.compiled import CompiledCollector, Haul
+from upside.collect.flat import Flat
 from upside.collect.host import HostCollector
 from upside.collect.trail import Trail
 from upside.core.errors import Diverged
@@ -46,8 +47,8 @@ def initial_state(algorithm: Algorithm[Any], spec: Spec, seed: Tensor) -> Any:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _behaviour(algorithm: Algorithm[Any], state: Any, clock: Clock) -> Policy:
-    return _firm(algorithm.behaviour(state, clock))
+def _behaviour(algorithm: Algorithm[Any], state: Flat, clock: Clock) -> Flat:
+    return Flat.of(_firm(algorithm.behaviour(state.tree, clock)))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -57,9 +58,11 @@ def _policy(algorithm: Algorithm[Any], state: Any) -> Policy:
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
 def _learn(
-    algorithm: Algorithm[Any], seed: Tensor, state: Any, experience: Any, clock: Clock
-) -> tuple[Any, Metrics]:
-    return _firm(algorithm.learn(state, experience, clock, _key(seed, _LEARN, clock.iteration)))
+    algorithm: Algorithm[Any], seed: Tensor, state: Flat, experience: Any, clock: Clock
+) -> tuple[Flat, Metrics]:
+    key = _key(seed, _LEARN, clock.iteration)
+    learned, metrics = _firm(algorithm.learn(state.tree, experience, clock, key))
+    return Flat.of(learned), metrics
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
@@ -72,7 +75,7 @@ def _imitate(
 class Position(NamedTuple):
     """Where a run stands between two iterations."""
 
-    state: Any
+    state: Flat
     lanes: Any
     clock: Clock
 
@@ -111,7 +114,7 @@ class Loop(ABC):
         return self._settings if steps is None else self._settings.within(steps)
 
     def first_position(self, seed: Tensor, stream: SeedStream) -> Position:
-        state = initial_state(self.algorithm, self.spec, seed)
+        state = Flat.of(initial_state(self.algorithm, self.spec, seed))
         return Position(state, self._first_lanes(state, stream), Clock.at(0, self.budget))
 
     def start(self) -> Self:
@@ -124,6 +127,7 @@ class Loop(ABC):
             self.algorithm, self.sized_for = self._sized(sized_for), sized_for
         elif self._sized(sized_for) != self.algorithm:
             state = jax.jit(self.algorithm.enlarged, static_argnums=1)(state, self.spec)
+        state = Flat.of(state)
         self.position = Position(
             state, self._first_lanes(state, self.stream) if lanes is None else lanes, clock
         )
@@ -131,8 +135,8 @@ class Loop(ABC):
 
     def imitate(self, logs: Trajectory) -> None:
         start = time.perf_counter()
-        state, metrics = _imitate(self.algorithm, self.seed, self.position.state, logs)
-        self.position = self.position._replace(state=jax.block_until_ready(state))
+        state, metrics = _imitate(self.algorithm, self.seed, self.position.state.tree, logs)
+        self.position = self.position._replace(state=Flat.of(jax.block_until_ready(state)))
         self.phases["logs"] += time.perf_counter() - start
         if not np.isfinite(list(metrics.values())).all():
             raise Diverged
@@ -149,7 +153,7 @@ class Loop(ABC):
 
     def policy(self) -> Policy:
         """Return the present policy as a copy, which outlives the state."""
-        policy = _policy(self.algorithm, self.position.state)
+        policy = _policy(self.algorithm, self.position.state.tree)
         return jax.tree.map(lambda array: jax.device_put(np.array(array)), policy)
 
     @abstractmethod
@@ -221,7 +225,7 @@ class HostLoop(Loop):
                 self.position, self.metrics, _ = iterate(self.algorithm, collect, self._learn, at)
                 self.tally.add(self.collector.finished)
 
-    def _collect(self, gate: Gate, lanes: Any, policy: Policy, iteration: int) -> tuple[Any, ...]:
+    def _collect(self, gate: Gate, lanes: Any, policy: Any, iteration: int) -> tuple[Any, ...]:
         start, acting = time.perf_counter(), self.collector.acting_seconds
         with gate.opened():
             experience, steps = self.collector.collect(self.plan, policy, self.stream, iteration)
@@ -254,7 +258,7 @@ class CompiledLoop(Loop):
 
     def _lanes_for(self, state: Any, stream: SeedStream) -> Any:
         return self.collector.start(
-            self.plan, _behaviour(self.algorithm, state, Clock(1.0)), stream
+            self.plan, _behaviour(self.algorithm, state, Clock(1.0)).tree, stream
         )
 
     def _first_lanes(self, state: Any, stream: SeedStream) -> Any:
@@ -264,7 +268,7 @@ class CompiledLoop(Loop):
         return self.position.lanes
 
     def read_lanes(self, file: ArrayFile, prefix: str) -> Any:
-        like = jax.eval_shape(self._start, self.shapes(self.sized_for), self.stream)
+        like = jax.eval_shape(self._start, Flat.of(self.shapes(self.sized_for)), self.stream)
         return file.tree(like, prefix) if file.fits(like, prefix) else None
 
     def advance(self, goal: int) -> None:
@@ -297,8 +301,8 @@ class CompiledLoop(Loop):
         seed: Tensor,
         stream: SeedStream,
     ) -> tuple[Position, Metrics, Haul]:
-        def collect(lanes: Any, policy: Policy, iteration: Tensor) -> tuple[Any, Any, Haul]:
-            return self.collector.collect(self.plan, lanes, policy, stream, iteration)
+        def collect(lanes: Any, policy: Flat, iteration: Tensor) -> tuple[Any, Any, Haul]:
+            return self.collector.collect(self.plan, lanes, policy.tree, stream, iteration)
 
         def learn(state: Any, experience: Any, clock: Clock, haul: Haul) -> tuple[Any, Metrics]:
             """Learn unless the experience is faulty. A `cond` would copy the replay store."""

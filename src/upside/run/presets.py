@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from upside import algorithms
 from upside.core.errors import UsageError
 from upside.core.options import Options
-from upside.core.protocols import Algorithm
+from upside.core.protocols import Algorithm, Imitator
 from upside.envs.source import Source, load_object
 
 
@@ -50,6 +50,11 @@ def read_preset(file: str) -> dict[str, Any]:
     return entries
 
 
+def algorithm_meant(named: str | None, preset: str | None) -> str:
+    """Return the algorithm that was named, or else the one that a preset file is for, or ppo."""
+    return named or (preset and str(read_preset(preset).get("algorithm", "")).strip()) or "ppo"
+
+
 def _built_in(name: str, source: Source, options: Options) -> tuple[dict[str, Any], str | None]:
     values: dict[str, Any] = {}
     used, standard = None, not (source.customised or options.max_episode_steps)
@@ -72,7 +77,7 @@ def choose(
         changes = {**changes, "encoder": load_object(own)}
     from_file = read_preset(options.preset) if options.preset else {}
     meant_for = str(from_file.pop("algorithm", "")).strip().lower()
-    algorithm = algorithm or meant_for or "ppo"
+    algorithm = algorithm or algorithm_meant(None, options.preset)
     if isinstance(algorithm, Algorithm):
         kind, values, used = type(algorithm), algorithm.values(), None
     elif isinstance(algorithm, str):
@@ -87,4 +92,6 @@ def choose(
     values |= from_file
     steps = Options(steps=values.pop("steps", kind.default_steps)).steps or kind.default_steps
     chosen = kind(**values | dict(changes))
+    if options.data and not isinstance(chosen, Imitator):
+        raise UsageError(f"{kind.name} cannot learn from logs. Use udrl-advantage, udrl or ppo.")
     return Choice(chosen, steps if options.steps is None else options.steps, options.preset or used)

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from upside.core.errors import UsageError
 from upside.core.options import Options, ResumeOptions, StudyOptions
-from upside.core.protocols import Imitator, Perception
+from upside.core.protocols import Perception
 from upside.core.spec import Spec
 from upside.envs.source import Source, resolve
 from upside.envs.task import Task
@@ -81,10 +81,6 @@ class Setting:
         """Work out an entry's settings, and refuse now what its runs would refuse."""
         choice = choose(algorithm, changes, self.source, self.options)
         choice.algorithm.plan(self.spec)
-        if self.options.data and not isinstance(choice.algorithm, Imitator):
-            raise UsageError(
-                f"{algorithm} cannot learn from logs. Use udrl-advantage, udrl or ppo."
-            )
         return choice
 
     def budgeted(self, algorithm: str) -> Self:
