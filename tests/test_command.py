@@ -196,5 +196,5 @@ def test_a_second_run_compiles_its_loop_from_the_cache():
     again = subprocess.run(
         [*command, "--seed", "5"], env=logged, capture_output=True, text=True, check=True
     )
-    assert "cache hit for 'jit__iterate_until'" in again.stderr
+    assert "cache hit for 'jit_iterate_until'" in again.stderr
     assert sorted(os.listdir("runs")) == ["CartPole-v1-a2c-1", "CartPole-v1-a2c-2"]

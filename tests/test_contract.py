@@ -39,7 +39,7 @@ def small(name):
 @pytest.mark.parametrize("name", algorithms.CLASS_NAMES)
 def test_learns_compiles_once_resumes_saves_loads_and_agrees_across_collectors(name, caplog):
     env, algorithm = TASKS[name], small(name)
-    for compiled, loop in ((True, "_iterate_until"), (False, "_learn")):
+    for compiled, loop in ((True, "iterate_until"), (False, "_learn")):
         caplog.clear()
         with jax.log_compiles(), caplog.at_level(logging.WARNING):
             agent = train(
@@ -68,7 +68,7 @@ def test_learns_compiles_once_resumes_saves_loads_and_agrees_across_collectors(n
         assert_same(play(loaded, real, seed), play(agent, real, seed))
 
     first, second = (
-        Path(run, "metrics.jsonl").read_text().splitlines() for run in ("_iterate_until", "_learn")
+        Path(run, "metrics.jsonl").read_text().splitlines() for run in ("iterate_until", "_learn")
     )
     for ours, theirs in list(zip(first, second, strict=False))[:3]:
         ours, theirs = (dict(json.loads(row), seconds=0) for row in (ours, theirs))

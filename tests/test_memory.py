@@ -111,7 +111,7 @@ def test_learning_never_copies_the_replay_store(prioritized):
         learn = _learn.lower(
             loop.algorithm, loop.seed, state, next_experience(loop), clock
         ).compile()
-    assert learn.memory_analysis().temp_size_in_bytes < state.replay.slots.reward.nbytes / 2
+    assert learn.memory_analysis().temp_size_in_bytes < state.tree.replay.slots.reward.nbytes / 2
 
 
 def test_a_store_too_large_for_the_machine_is_refused_with_its_size():

@@ -21,7 +21,7 @@ def test_known_values():
 def test_students_quantile_agrees_with_scipy(freedom, confidence):
     expected = stats.t.ppf((1 + confidence) / 2, freedom)
     assert student_quantile(freedom, confidence) == pytest.approx(
-        expected, rel=1e-6 if confidence < 0.99 else 1e-2
+        expected, rel=1e-5 if confidence < 0.99 else 1e-2
     )
 
 

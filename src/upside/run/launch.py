@@ -23,6 +23,7 @@ from upside.logs.opening import open_logs
 from upside.run.agent import algorithm_from_json, settings_to_json
 from upside.run.backend import prepare_jax
 from upside.run.evaluation import describe_environment, recorded_environment
+from upside.run.footprint import check_memory
 from upside.run.judge import evaluation_seeds
 from upside.run.playing import play_rule
 from upside.run.presets import Choice, choose
@@ -67,6 +68,7 @@ def training(
             )  # names a bad row
         with task.calibrating():
             trainer = Trainer(task, choice, options, folder, live=env is not None)
+        check_memory(trainer.algorithm, task.codec.spec)
         logs = _logs(dataset, task)
         if options.baseline:
             play_rule(task, options.baseline, evaluation_seeds(1))  # better to fail now than after
@@ -164,6 +166,7 @@ def resuming(run: str | os.PathLike[str], env: Any, given: ResumeOptions) -> Rep
         trainer = Trainer(task, Choice(algorithm, budget, description["preset"]), options, folder)
         if trainer.algorithm != algorithm or bool(trainer.compiled) != compiled:
             raise UsageError(f"give {task.source.name} in the form that this run was trained on")
+        check_memory(algorithm, codec.spec)
         task.notes += _doubts(trainer, description)
 
         def logs() -> Trajectory | None:

@@ -23,7 +23,6 @@ from upside.networks.topology import GraphPolicy
 from upside.run.agent import Agent
 from upside.run.backend import choose_device
 from upside.run.checkpoint import Checkpoints, Standing
-from upside.run.footprint import check_memory
 from upside.run.history import new_row, recent
 from upside.run.interrupts import Gate
 from upside.run.judge import EPISODES, Judge
@@ -62,7 +61,6 @@ class Trainer:
         self.host_lanes = _JUDGING_LANES if self.compiled else self.lanes
         steps = self.budget * (not self.compiled) + int(EPISODES * task.cost.length)
         self.workers = task.hire(self.host_lanes, steps)
-        check_memory(self.algorithm, spec)
         self.sampling = self.algorithm.deterministic is False
         self.checkpoints = folder and Checkpoints(folder)
         self._started = time.perf_counter()
