@@ -14,6 +14,7 @@ ROOT = Path(__file__).absolute().parent.parent
 WAREHOUSE = f"{ROOT}/examples/inventory_env.py"
 CORES = sorted(os.sched_getaffinity(0))
 QUIET = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
+QUIET.pop("PYTHONDONTWRITEBYTECODE", None)
 _free = queue.Queue()
 for _core in CORES:
     _free.put(_core)

@@ -1,7 +1,8 @@
 """Learning targets: the median over seeds of the mean of 100 fresh episodes.
 
-    python benchmarks/learning.py               # every row
-    python benchmarks/learning.py ppo Taxi      # rows whose command has all of these words
+    python benchmarks/learning.py presets               # a row for each preset
+    python benchmarks/learning.py defaults ppo Taxi     # rows whose command has all of these words
+    python benchmarks/learning.py paper --keep runs/p   # kept runs are resumed, or just read
 
 Each run is the real command on one core, and as many run at once as there are cores.
 Settings were tuned on seeds from 100 up, so those are never reported.
@@ -9,36 +10,51 @@ Settings were tuned on seeds from 100 up, so those are never reported.
 
 import argparse
 import itertools
+import json
 import os
 import re
-import statistics
 import tempfile
+import tomllib
+from pathlib import Path
 
-from commands import ROOT, on_all_cores, upside
+import numpy as np
+from commands import ROOT, on_all_cores, one_core, timed, upside
+from peers import PEERS, peer_command
 
+from upside.core.reports import margin
+from upside.run.presets import presets
+
+ZOO = tomllib.loads((ROOT / "benchmarks/sides/zoo.toml").read_text())
+# The presets that the zoo has no row for.
+OWN_TARGETS = {
+    "CartPole-v1 --algo udrl": 475,
+    "LunarLander-v3 --algo reinforce": 200,
+    "LunarLander-v3 --algo udrl-advantage": 260,
+    "InvertedDoublePendulum-v5 --algo reinforce": 7726,
+    "InvertedDoublePendulum-v5 --algo udrl-advantage --delay-rewards --until 9100": 9000,
+    "Swimmer-v5 --algo udrl-advantage --delay-rewards --steps 2980000 --until 255": 250,
+    "SwingUp-v0 --algo wann": 900,
+}
 # Budgets stand a little under their round figure, since a run finishes its last iteration.
-TARGETS = {
+DEFAULTS = {
     "CartPole-v1 --algo reinforce --steps 990000": 475,
-    "CartPole-v1 --algo udrl --steps 990000": 475,
-    "CartPole-v1 --algo a2c --steps 499000": 475,
-    "CartPole-v1 --algo ppo --steps 99000": 475,
-    "CartPole-v1 --algo dqn --steps 49000": 475,
     "CartPole-v1 --algo wann": 475,
-    "MountainCar-v0 --algo dqn --steps 119000": -110,
-    "Pendulum-v1 --algo ppo": -175,
-    "Pendulum-v1 --algo sac --steps 19900": -170,
     "Taxi-v4 --algo ppo --steps 499000": 7,
     "examples/inventory_env.py:Inventory-v0 --algo ppo --steps 499000": -480_000,
     "LunarLander-v3 --algo ppo --steps 999000 --env-kwargs enable_wind=true": 200,
-    "LunarLander-v3 --algo reinforce": 200,
-    "LunarLander-v3 --algo dqn --steps 499000": 230,
-    "LunarLanderContinuous-v3 --algo sac --steps 199000": 250,
-    "LunarLander-v3 --algo udrl-advantage --steps 975000": 260,
+}
+AUTHORS = "net_arch=64,128,128 conditioning=bilinear normalize=false deterministic=false return_scale=0.015 horizon_scale=0.03 max_return=300 buffer_size=600 warmup_episodes=50 last_few=100 n_envs=20 n_episodes=20 n_updates=150 batch_size=768 learning_rate=8.7e-4"
+PAPER = {
+    f"LunarLander-v3 --algo udrl --steps 10000000 --set {AUTHORS}": 140,
+    f"LunarLander-v3 --algo udrl --steps 10000000 --delay-rewards --set {AUTHORS}": 159,
     "LunarLander-v3 --algo udrl-advantage --steps 1950000 --delay-rewards": 240,
-    "InvertedDoublePendulum-v5 --algo udrl-advantage --steps 2970000 --delay-rewards --until 9100": 9000,
-    "Swimmer-v5 --algo udrl-advantage --steps 2980000 --delay-rewards --until 255": 250,
-    "Swimmer-v5 --algo es": 340,
-    "SwingUp-v0 --algo wann": 900,
+}
+ZOO_ROWS = {f"{env} --algo {name}": (env, name) for env, rows in ZOO.items() for name in rows}
+TABLES = {
+    "presets": {key: ZOO[env][name]["score"] for key, (env, name) in ZOO_ROWS.items()}
+    | OWN_TARGETS,
+    "defaults": DEFAULTS,
+    "paper": PAPER,
 }
 
 
@@ -52,39 +68,72 @@ def with_one_shared_weight(run):
 
 
 def train(command, seed, keep):
+    """Return the result of a run, with the seconds of its process and the environment's steps."""
+    name = re.sub(r"\W+", "-", f"{command.partition(' --set')[0]} {seed}")
     with tempfile.TemporaryDirectory() as scratch:
-        out = os.path.join(keep or scratch, re.sub(r"\W+", "-", f"{command} {seed}"))
-        result = upside(f"train {command} --seed {seed} --eval-episodes 100 --out", out)
-        if "SwingUp" in command:
-            result["shared"] = with_one_shared_weight(out)
-    return result | {"seconds": result["whole"]}
+        out = Path(keep or scratch, name)
+        kept = out / "benchmark.json"
+        if not kept.exists():
+            anew = f"train {command} --seed {seed} --eval-episodes 100 --out"
+            kept.write_text(json.dumps(upside("resume" if out.exists() else anew, out)))
+        result = json.loads(kept.read_text())
+        result["steps"] *= json.loads((out / "run.json").read_text())["settings"]["action_repeat"]
+        return result | ({"shared": with_one_shared_weight(out)} if "SwingUp" in command else {})
 
 
-def row(label, target, scores, results):
-    middle = statistics.median(scores)
-    each = ", ".join(f"{score:,.1f}" for score in scores)
-    steps, seconds = (max(result[key] for result in results) for key in ("steps", "seconds"))
-    verdict = "" if middle >= target else " (missed)"
-    return f"| {label} | {target:,} | {middle:,.1f}{verdict} | {each} | {steps:,} | {seconds:.0f} |"
+def zoo_seconds(command, peers):
+    """Return what the zoo's run takes on one core: SB3's measured pace, times its budget."""
+    env, name = ZOO_ROWS[command]
+    with one_core() as pinned:
+        (pace,) = timed([*pinned, *peer_command(peers, "SB3", 1, f"pace {name} {env}")])["seconds"]
+    return pace * ZOO[env][name]["steps"]
+
+
+def row(label, target, results, key="mean", zoo=""):
+    """A median under its target counts as level if its own 100 episodes' interval holds that."""
+    scores = np.array([result[key] for result in results])
+    middle, digits = results[scores.argsort()[len(scores) // 2]], int(abs(target) < 100)
+    short = " **missed**" if not zoo or middle["interval"][1] < target else " (level)"
+    steps, seconds = (max(result[name] for result in results) for name in ("steps", "whole"))
+    cells = [
+        label,
+        f"{target:,}",
+        f"{middle[key]:,.{digits}f}{short * (middle[key] < target)}",
+        ", ".join(f"{score:,.{digits}f}" for score in scores),
+        f"{scores.mean():,.{digits}f} ± {margin(scores):,.{digits}f}",
+        f"{steps:,}",
+        f"{seconds:.0f}",
+        zoo,
+    ]
+    print("|", " | ".join(cells), "|", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", choices=TABLES)
     parser.add_argument("words", nargs="*")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--keep", type=os.path.abspath, help="A folder to keep the runs in.")
-    arguments = parser.parse_args()
+    parser.add_argument("--peers", type=Path, default=PEERS, help="Where SB3 is installed.")
+    given = parser.parse_args()
     os.chdir(ROOT)
-    chosen = [command for command in TARGETS if all(word in command for word in arguments.words)]
-    print("| `upside train` | Target | Median | Each seed | Steps | Seconds |\n" + "|---" * 6 + "|")
-    jobs = itertools.product(chosen, arguments.seeds)
-    finished = on_all_cores(lambda job: train(*job, arguments.keep), jobs)
+    shipped = {f"{env} --algo {name}" for env, rows in presets().items() for name in rows}
+    if unmeasured := shipped - {" ".join(command.split()[:3]) for command in TABLES["presets"]}:
+        print(f"Presets without a row: {', '.join(sorted(unmeasured))}\n")
+    targets = TABLES[given.table]
+    chosen = [command for command in targets if all(word in command for word in given.words)]
+    print("| `upside train` | Target | Median | Each seed | Mean | Steps | Seconds | The zoo's steps, seconds |")  # fmt: skip
+    print("|---" * 8 + "|")
+    jobs = itertools.product(chosen, given.seeds)
+    finished = on_all_cores(lambda job: train(*job, given.keep), jobs)
     for command in chosen:
-        results = list(itertools.islice(finished, len(arguments.seeds)))
-        means = [result["mean"] for result in results]
-        print(row(f"`{command}`", TARGETS[command], means, results), flush=True)
-        if shared := [result["shared"] for result in results if "shared" in result]:
-            print(row("The same graphs with one shared weight", 723, shared, results))
+        results, zoo = list(itertools.islice(finished, len(given.seeds))), ""
+        if command in ZOO_ROWS:
+            env, name = ZOO_ROWS[command]
+            zoo = f"{ZOO[env][name]['steps']:,}; {zoo_seconds(command, given.peers):,.0f}"
+        row(f"`{command.partition(' --set')[0]}`", targets[command], results, zoo=zoo)
+        if "shared" in results[0]:
+            row("The same graphs with one shared weight", 723, results, "shared")
 
 
 if __name__ == "__main__":

@@ -3,8 +3,10 @@
 import subprocess
 import sys
 
+import platformdirs
 from commands import ROOT
 
+PEERS = platformdirs.user_cache_path("upside") / "peers"
 _ENVIRONMENTS = ["gymnasium[box2d,mujoco]", "vizdoom", "opencv-python-headless"]
 PACKAGES = {
     "SB3": ["stable-baselines3", "sb3-contrib", *_ENVIRONMENTS],

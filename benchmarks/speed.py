@@ -16,9 +16,8 @@ import time
 from pathlib import Path
 from statistics import median
 
-import platformdirs
 from commands import CORES, QUIET, ROOT, WAREHOUSE, on_all_cores, one_core, timed
-from peers import peer_command
+from peers import PEERS, peer_command
 
 OURS = ROOT / "benchmarks/sides/ours.py"
 SEEDS = range(5)
@@ -136,7 +135,8 @@ def race(env, score, target, rivals, *, given):
     best, theirs = rivals[0], []
     if len(rivals) > 1:  # the first seed chooses among them
         *theirs, best = min(zip(their_races([(r, 0) for r in rivals]), rivals, strict=True))
-    theirs += their_races([(best, seed) for seed in SEEDS[len(theirs) :]])
+    while len(theirs) < len(SEEDS) and theirs.count(patience) <= len(SEEDS) // 2:  # median open
+        theirs += their_races([(best, seed) for seed in SEEDS[len(theirs) :][: len(CORES)]])
     name = f"{env} until {score:,} (cold: {', '.join(map(shown, cold))})"
     print_row(name, best, theirs, ours, target, patience)
 
@@ -153,10 +153,10 @@ def show_help(*, given):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    add, cache = parser.add_argument, platformdirs.user_cache_path("upside")
+    add = parser.add_argument
     add("words", nargs="*")
     add("--python", action="append", default=[], help="Another Python that has Upside.")
-    add("--peers", type=Path, default=cache / "peers", help="Where the peers are installed.")
+    add("--peers", type=Path, default=PEERS, help="Where the peers are installed.")
     add("--repeats", type=int, default=3)
     add("--patience", type=float, default=0, help="Seconds that a peer gets in a race, at least.")
     add("--gpu", action="store_true", help="Run the GPU's rows in place of the others.")

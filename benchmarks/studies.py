@@ -75,9 +75,9 @@ def lanes():
     from upside.run.launch import training
 
     def rate(count, address):
-        options = upside.Options(steps=10**6, ray=address)
+        options = upside.Options(steps=10**6, ray=address, env_kwargs={"sleep": 0.02})
         reports = training(
-            f"{Path(__file__).with_name('sleeper.py')}:Sleeper",
+            f"{Path(__file__).with_name('plain_envs.py')}:Plain",
             upside.PPO(n_envs=count, n_steps=64),
             {},
             options,

@@ -40,7 +40,7 @@ def test_train_then_evaluate_with_only_json_on_standard_output(capfd):
     )
     output = capfd.readouterr()
     trained = json.loads(output.out)
-    assert "no preset" in output.err and "100%" in output.err and "\x1b" not in output.err
+    assert "preset CartPole-v1" in output.err and "100%" in output.err and "\x1b" not in output.err
     assert upside.load(trained["run"]).algorithm == upside.A2C(gamma=0.9, net_arch=[8, 8])
     assert run(["evaluate", trained["run"], "--json"]) == 0
     assert json.loads(capfd.readouterr().out)["returns"] == trained["returns"]

@@ -24,7 +24,7 @@ _ADVANTAGES_REMEMBERED = 5_000
 class State(NamedTuple):
     networks: ActorCritic
     optimiser: optax.OptState
-    advantages: Moments  # their running spread sets the scale, since one window is too small to
+    advantages: Moments  # their running spread sets the scale; one window is too small for that
 
 
 @dataclass(frozen=True, kw_only=True)

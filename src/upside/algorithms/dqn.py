@@ -41,11 +41,8 @@ class QNetwork(eqx.Module):
     spec: Spec = eqx.field(static=True)
 
     def __init__(self, settings: DQN, spec: Spec, draw: Initialiser) -> None:
-        self.encoder, self.dueling, self.spec = (
-            Encoder(spec, draw, settings.normalize, settings.encoder),
-            settings.dueling,
-            spec,
-        )
+        self.encoder = Encoder(spec, draw, settings.normalize, settings.encoder)
+        self.dueling, self.spec = settings.dueling, spec
         widths = (self.encoder.size, *settings.net_arch, spec.options + self.dueling)
         self.head = MLP(widths, settings.activation, draw, last_gain=0.01)
 

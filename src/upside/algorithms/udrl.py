@@ -48,11 +48,8 @@ class Behaviour(eqx.Module):
     spec: Spec = eqx.field(static=True)
 
     def __init__(self, settings: UDRL, spec: Spec, draw: Initialiser) -> None:
-        self.encoder, self.spec, self.cap = (
-            Encoder(spec, draw, settings.normalize, settings.encoder),
-            spec,
-            settings.max_return,
-        )
+        self.encoder = Encoder(spec, draw, settings.normalize, settings.encoder)
+        self.spec, self.cap = spec, settings.max_return
         width, *rest = settings.net_arch or (64,)
         gated, size = settings.conditioning == "gated", self.encoder.size
         self.first = Dense(size if gated else 3 * (size + 1), width, draw)

@@ -186,14 +186,7 @@ class AdvantageUDRL(Imitator[State], Episodic[State]):
             advantage += concern * spreads[-1].standardise(own).clip(-3, 3)
         targets = advantages + values
         tutor = Tutor(tutor.critic.observe(targets, steps.valid), tutor.optimiser, tuple(spreads))
-        return tutor, Example(
-            steps.percept,
-            order,
-            steps.action,
-            advice,
-            advantage,
-            targets,
-        )
+        return tutor, Example(steps.percept, order, steps.action, advice, advantage, targets)
 
     def fit(
         self,

@@ -23,6 +23,7 @@ from upside.maths.noise import uniform_noise
 from upside.networks.layers import Memoryless
 
 NO_NOISE = -1  # in place of a seed, asks for the likeliest action
+ONE_THREAD = {"xla_cpu_multi_thread_eigen": False}  # for the compiler; large products still spread
 
 
 def act(
@@ -65,7 +66,7 @@ def _board_act(layout: Layout, spec: Spec, record: np.dtype, population: bool) -
         return jax.vmap(lane_act)(fields["member"], carry, percept_of(fields), seeds)
 
     # The other cores are stepping environments, and asking for their help takes a fifth of a call.
-    return jax.jit(board_act, compiler_options={"xla_cpu_multi_thread_eigen": False})
+    return jax.jit(board_act, compiler_options=ONE_THREAD)
 
 
 @functools.lru_cache(maxsize=32)

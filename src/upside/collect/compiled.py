@@ -132,7 +132,8 @@ class CompiledCollector:
                 sums = Results(
                     lanes.total, lanes.percept.elapsed, sums.sums + seen, sums.squares + seen**2
                 )
-                broken = ~jnp.isfinite(lanes.total + lanes.percept.vector.sum(-1))
+                # XLA vectorises this product, and not the sum that it stands for.
+                broken = ~jnp.isfinite(lanes.total + lanes.percept.vector @ jnp.ones(seen.shape[1]))
                 return lanes, sums, (step.terminated | step.truncated | broken) & (jobs < count)
 
             start = lanes, sums, jnp.zeros(width, bool)
@@ -205,10 +206,8 @@ class CompiledCollector:
         key = step_key(lane.seed, before.elapsed)
         state, outcome = self.env.step(lane.state, self.codec.actions.decode(action, jnp), key)
         observation, reward, terminated, truncated = Outcome(*outcome)
-        reward, terminated = (
-            jnp.asarray(reward, jnp.float32).reshape(()),
-            jnp.asarray(terminated, bool),
-        )
+        reward = jnp.asarray(reward, jnp.float32).reshape(())
+        terminated = jnp.asarray(terminated, bool)
         total, elapsed = lane.total + reward, before.elapsed + 1
         over = terminated | jnp.asarray(truncated, bool) | (elapsed >= self.spec.limit)
         if self.codec.delay_rewards:

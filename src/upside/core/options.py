@@ -80,6 +80,10 @@ class ResumeOptions(EnvOptions):
     baseline: Callable[..., Any] | None = setting(None, "Your own rule, to score beside the agent.")
     ray: str | None = setting(None, _RAY)
 
+    def for_runs(self) -> dict[str, Any]:
+        """Return the values that take the place of a run's recorded `Options`."""
+        return {k: v for k, v in self.values().items() if k not in ("steps", "encoder")}
+
 
 @dataclass(frozen=True, kw_only=True)
 class PlayOptions(Command, EnvOptions):

@@ -92,10 +92,8 @@ class Evaluation:
             )
             for name in self.by_episode | other.by_episode
         }
-        returns, lengths = (
-            np.append(self.returns, other.returns),
-            np.append(self.lengths, other.lengths),
-        )
+        returns = np.append(self.returns, other.returns)
+        lengths = np.append(self.lengths, other.lengths)
         return Evaluation(returns, lengths, figures, self.cut + other.cut)
 
     @property

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from upside.core.codec import MASK_KEY, Codec
 from upside.core.observations import BadValue, not_finite
@@ -37,6 +38,7 @@ class Sensor:
         self._newest = vector[len(vector) - len(vector) // self._frames :]
         self._all_legal = True
         self._plain = codec.observations.plain_shape if self._frames == 1 else None
+        self._plain_mask = mask.shape if isinstance(codec.action_space, spaces.Discrete) else None
         mask[:] = True
 
     def see(self, observation: Any, first: bool) -> None:
@@ -57,6 +59,10 @@ class Sensor:
 
     def allow(self, mask: Any, over: bool = False) -> None:
         """Copy in a mask. None allows everything, as does an empty one after the last step."""
+        plain = type(mask) is np.ndarray and mask.shape == self._plain_mask
+        if plain and mask.dtype.kind in "biu" and any(mask.tobytes()):
+            self.mask[:], self._all_legal = mask, False
+            return
         if mask is not None and self.mask.size:
             flags = self._actions.playable(self._actions.encode_mask(mask))
             if flags is not None:

@@ -22,6 +22,7 @@ from upside.core.options import EnvOptions
 from upside.core.reports import Episode
 from upside.envs.board import Board
 from upside.envs.lane import Lane, LaneGroup
+from upside.envs.pool import shares
 from upside.envs.source import load_module, resolve, split
 
 _ORDERS = ("action", "running", "next_seed")
@@ -53,7 +54,11 @@ class Parcel(NamedTuple):
     @classmethod
     def of(cls, env: Any) -> Parcel:
         place, name = split(env) if isinstance(env, str) else ("", "")
-        own = load_module(place) if place else sys.modules.get(getattr(env, "__module__", ""))
+        own = (
+            load_module(place)
+            if place
+            else sys.modules.get(getattr(getattr(env, "func", env), "__module__", ""))
+        )
         in_file = place.endswith(".py")
         root = Path(place).parent if in_file else Path.cwd()
         if own and getattr(own, "__file__", None) and "." not in own.__name__ and not in_file:
@@ -119,6 +124,12 @@ class _Stepper:
             return pickle.dumps(failure)
         return pickle.dumps((finished, [array[rows].tobytes() for array in board.written]))
 
+    def close(self) -> None:
+        for _, group, _ in self._groups.values():
+            group.close()
+        while _unpacked:
+            _unpacked.popitem()[1].cleanup()
+
 
 class Actors:
     """Processes spread over a cluster, which step the lanes of one run."""
@@ -147,6 +158,8 @@ class Actors:
             ) from None
 
     def close(self) -> None:
+        closing = [stepper.close.remote() for stepper in self.steppers]  # killing tidies nothing
+        self.ray.wait(closing, num_returns=len(closing), timeout=2)
         for stepper in self.steppers:
             self.ray.kill(stepper)
 
@@ -158,16 +171,14 @@ class RemotePool:
     local: Sequence[Lane] = ()
 
     def __init__(self, lanes: int, codec: Codec, actors: Actors) -> None:
-        self.board, self._actors, self._number = (
-            Board(codec.spec, lanes),
-            actors,
-            next(actors.pools),
-        )
-        count = len(actors.steppers)
-        edges = [lanes * share // count for share in range(count + 1)]
-        self._shares = list(
-            zip(actors.steppers, itertools.starmap(slice, itertools.pairwise(edges)), strict=True)
-        )
+        self.board = Board(codec.spec, lanes)
+        self._actors, self._number = actors, next(actors.pools)
+        self._shares = [
+            (stepper, slice(rows.start, rows.stop))
+            for stepper, rows in zip(
+                actors.steppers, shares(lanes, len(actors.steppers)), strict=True
+            )
+        ]
         actors.results(
             [
                 each.open.remote(self._number, codec, lanes, range(lanes)[rows])

@@ -12,12 +12,12 @@ from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
-from gymnasium.envs.registration import EnvSpec
 
 from upside.core.codec import Codec
 from upside.core.errors import EnvironmentFault
 from upside.envs.channel import Channel
 from upside.envs.probe import fingerprint
+from upside.envs.source import PortableId
 
 # A fresh interpreter: forking is unsafe once JAX runs, and `multiprocessing` would run the user's
 # script again.
@@ -81,7 +81,9 @@ class Worker:
 class Crew:
     """Workers that are used only if they can build the same environment as this process does."""
 
-    def __init__(self, count: int, make: Callable[[], Any], registration: EnvSpec | None) -> None:
+    def __init__(
+        self, count: int, make: Callable[[], Any], registration: PortableId | None
+    ) -> None:
         self._make = make
         self._workers: list[Worker] = []
         self._checked = False
@@ -105,7 +107,7 @@ class Crew:
         if self._workers and not self._checked:
             self._checked = True
             for worker in self._workers:
-                worker.send((self._job, codec))
+                worker.send((self._job, cloudpickle.dumps(codec)))
             ours = fingerprint(self._make, codec)
             try:
                 differs = any(worker.receive() != ours for worker in self._workers)

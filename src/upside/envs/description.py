@@ -27,7 +27,8 @@ def _declared_limit(env: Any) -> int | None:
     if isinstance(core, gym.vector.SyncVectorEnv):
         return _declared_limit(core.envs[0])
     if isinstance(core, gym.vector.AsyncVectorEnv):
-        return getattr(core.get_attr("spec")[0], "max_episode_steps", None)
+        limited = core.call("has_wrapper_attr", "_max_episode_steps")[0]
+        return core.get_attr("_max_episode_steps")[0] if limited else None
     inner = env
     while isinstance(inner, gym.Wrapper):
         if isinstance(inner, gym.wrappers.TimeLimit):

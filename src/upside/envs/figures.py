@@ -22,10 +22,12 @@ class Figures:
 
     def add(self, info: Mapping[Any, Any], prefix: str = "") -> None:
         for key, value in info.items():
+            if key == MASK_KEY:
+                continue
             if not isinstance(value, _NUMBERS):
                 if isinstance(value, dict):
                     self.add(value, f"{prefix}{key}.")
-                scalar = isinstance(value, np.ndarray) and value.size == 1 and key != MASK_KEY
+                scalar = isinstance(value, np.ndarray) and value.size == 1
                 if not (scalar and value.dtype.kind in "fiub"):
                     continue
                 value = value.item()
@@ -33,7 +35,7 @@ class Figures:
             if (entry := self._entries.get(name)) is None:
                 self._entries[name] = [number, 1, number]
             else:
-                entry[:] = entry[0] + number, entry[1] + 1, number
+                entry[0], entry[1], entry[2] = entry[0] + number, entry[1] + 1, number
 
     def so_far(self, figures: tuple[str, ...], over: bool = False) -> list[float]:
         """Return where these figures stand. One that has not come yet is 0 until the end."""

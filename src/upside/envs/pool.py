@@ -17,6 +17,12 @@ if TYPE_CHECKING:
     from upside.envs.crew import Crew
 
 
+def shares(lanes: int, processes: int) -> list[range]:
+    """Split lanes between processes as evenly as can be."""
+    edges = [lanes * share // processes for share in range(processes + 1)]
+    return list(itertools.starmap(range, itertools.pairwise(edges)))
+
+
 class Lanes(Protocol):
     """Environments that do what their board asks."""
 
@@ -45,9 +51,7 @@ class Pool:
         self, lanes: int, codec: Codec, make: Callable[[], Any], crew: Crew | None = None
     ) -> None:
         self._workers = crew.ready(codec) if crew else []
-        processes = len(self._workers) + 1
-        edges = [lanes * share // processes for share in range(processes + 1)]
-        ours, *theirs = itertools.starmap(range, itertools.pairwise(edges))
+        ours, *theirs = shares(lanes, len(self._workers) + 1)
         memory = None
         if crew and self._workers:
             self._number, crew.boards = crew.boards, crew.boards + 1

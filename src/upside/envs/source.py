@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
 
 from upside.core.errors import (
     EnvironmentFault,
@@ -42,6 +43,20 @@ class Source:
     id: str | None = None  # in Gymnasium's registry
     customised: bool = False  # whether it gets arguments
     factory: Callable[..., Any] | None = None  # the user's class or function, which takes them
+
+
+class PortableId(str):
+    """An id that takes its registration along when it is sent to another process."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _register, (gym.registry[self],)
+
+
+def _register(spec: EnvSpec) -> str:
+    if isinstance(spec.entry_point, str):  # its package may register it
+        importlib.import_module(spec.entry_point.partition(":")[0])
+    gym.registry.setdefault(spec.id, spec)
+    return spec.id
 
 
 def split(reference: str) -> tuple[str, str]:
@@ -154,10 +169,8 @@ def resolve(env: Any, options: EnvOptions) -> Source:
     if isinstance(env, str):
         place, name = split(env)
         found = _lookup(place, name)
-        reference, registered = (
-            f"{place}:{name}" if place else name,
-            name if found is None else None,
-        )
+        reference = f"{place}:{name}" if place else PortableId(name)
+        registered = name if found is None else None
         make = functools.partial(_make_named, place, name, kwargs, options.max_episode_steps)
     else:
         found, reference, registered = env, None, None

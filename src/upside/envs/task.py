@@ -12,7 +12,6 @@ from typing import Any, Self
 
 import gymnasium as gym
 import psutil
-from gymnasium.envs.registration import EnvSpec
 
 from upside.core.codec import Codec
 from upside.core.errors import EnvironmentFault, UsageError
@@ -26,7 +25,7 @@ from upside.envs.description import describe, is_compiled
 from upside.envs.lane import env_name
 from upside.envs.pool import Lanes, Pool
 from upside.envs.probe import Cost, Probe
-from upside.envs.source import Source
+from upside.envs.source import PortableId, Source
 from upside.envs.vector import VectorLanes, is_vector, lane_count
 
 _ROUND_TRIP = 60e-6  # seconds that a worker adds to each vector step
@@ -55,7 +54,7 @@ class Task(contextlib.AbstractContextManager):
         self.cost = Cost(0.0, 0.0, 0.0)
         self.notes: list[str] = []
         self._vector: Any = None
-        self._registration: EnvSpec | None = None
+        self._registration: PortableId | None = None
         self._crew: Crew | None = None
         self._actors: Actors | None = None
         self._closing = contextlib.ExitStack()
@@ -81,7 +80,7 @@ class Task(contextlib.AbstractContextManager):
             return functools.partial(AsGymnasium, env)
         # A worker learns the ids of a file or module by importing it, and others only from us.
         if env.spec and env.spec.id in gym.registry and ":" not in (self.source.reference or ""):
-            self._registration = gym.registry[env.spec.id]
+            self._registration = PortableId(env.spec.id)
         if self.source.id:
             if type(env.unwrapped).__module__ == "upside.envs.compiled.adapter":
                 self.compiled = env.unwrapped.compiled

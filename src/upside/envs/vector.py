@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from upside.core.codec import MASK_KEY, Codec
+from upside.core.errors import UsageError
 from upside.core.reports import Episode
 from upside.core.spaces import row_of
 from upside.envs.board import NO_SEED, Board
@@ -59,9 +60,15 @@ class VectorLanes:
         self._idle = [Lane(index, codec, spare) for index in range(count)]
         mode = getattr(env, "metadata", {}).get("autoreset_mode", AutoresetMode.NEXT_STEP)
         inner = getattr(env, "unwrapped", env)
-        # Gymnasium's own classes write their mode into metadata that their instances share.
         self._of_copies = isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
-        self._mode = AutoresetMode(inner.autoreset_mode if self._of_copies else mode)
+        # Some classes write their mode into metadata that others share.
+        self._mode = AutoresetMode(getattr(inner, "autoreset_mode", mode))
+        if self._mode is AutoresetMode.NEXT_STEP and getattr(inner, "shared_memory", None) is False:
+            raise UsageError(
+                "without shared_memory, AsyncVectorEnv still resets itself after a reset of ours. "
+                "Give it shared_memory=True or another autoreset_mode, or give a function that "
+                "makes one environment."
+            )
         self._has_method = self._of_copies and all(inner.call("has_wrapper_attr", "action_masks"))
         self._started = False
         self._rng = np.random.default_rng(0)

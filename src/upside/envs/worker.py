@@ -13,9 +13,6 @@ import threading
 import time
 import traceback
 
-import gymnasium as gym
-from gymnasium.envs.registration import load_env_creator
-
 from upside.core.errors import EnvironmentFault
 from upside.envs.board import Board
 from upside.envs.channel import Channel
@@ -34,12 +31,7 @@ def serve(channel: Channel) -> None:
     """Answer each message with a result or an `EnvironmentFault`, until the channel closes."""
     groups: list[LaneGroup] = []
     try:
-        job, codec = channel.receive()
-        make, registration = pickle.loads(job)
-        if registration:
-            if isinstance(registration.entry_point, str):  # its package may register it
-                load_env_creator(registration.entry_point)
-            gym.registry.setdefault(registration.id, registration)
+        (make, _), codec = map(pickle.loads, channel.receive())  # the second is a `PortableId`
         channel.send(fingerprint(make, codec))
         while True:
             match channel.receive():

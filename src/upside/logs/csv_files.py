@@ -109,9 +109,10 @@ def read_csv(path: Path, spaces: tuple[gym.Space[Any], gym.Space[Any]] | None) -
     """Read a table into these observation and action spaces, or into ones that fit it."""
     sheet = _Sheet(Table(path, "reward"))
     titles: dict[str | None, dict[str, str]] = collections.defaultdict(dict)
-    for name in sheet.columns.keys() - {"", "reward", *_EPISODE, *_STEP, *_ENDINGS}:
+    for name in sorted(sheet.columns.keys() - {"", "reward", *_EPISODE, *_STEP, *_ENDINGS}):
         role, rest = role_of(name)
-        titles[role][rest] = name
+        if (other := titles[role].setdefault(rest, name)) != name:
+            raise UsageError(f"{sheet.name} has both {other} and {name}, which mean the same")
 
     def numbers(names: dict[str, str]) -> dict[str, np.ndarray]:
         return {rest: sheet.columns[name] for rest, name in sorted(names.items())}

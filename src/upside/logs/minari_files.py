@@ -87,6 +87,8 @@ def _episode(stored: dict[str, Any], name: str) -> Logged:
         """Keep what has a row for each state. A number may lack the one from the reset."""
         kept: dict[str, Any] = {}
         for key, rows in infos.items():
+            if isinstance(rows, dict) and "_index_0" in rows:  # how HDF5 holds a tuple
+                rows = tuple(rows[f"_index_{i}"] for i in range(len(rows)))
             if isinstance(rows, dict | tuple):
                 kept[key] = from_the_reset(rows) if isinstance(rows, dict) else rows
             elif np.shape(rows)[:1] == (steps + 1,):
@@ -123,12 +125,16 @@ def write_minari(
     folder.parent.mkdir(parents=True, exist_ok=True)
     minari, buffer = _minari(""), _minari(".data_collector").EpisodeBuffer
     stem = re.sub(r"[^\w-]+", "-", folder.name)
-    draft = Path(tempfile.mkdtemp(prefix=f".{stem}.", dir=folder.parent))
+    scratch = Path(tempfile.mkdtemp(prefix=f".{stem}.", dir=folder.parent))
+    draft = scratch / "dataset"  # which gets the usual permissions, where `scratch` is private
+    draft.mkdir()
 
     def buffered(seed: int, episode: Logged) -> Any:
         last = np.arange(len(episode.rewards)) == len(episode.rewards) - 1
         ends = last & episode.terminated, last & (not episode.terminated)
-        return buffer(None, seed, None, *episode[:3], *ends, episode.infos)
+        names = "observations", "actions", "rewards", "terminations", "truncations"
+        arrays = dict(zip(names, (*episode[:3], *ends), strict=True))
+        return buffer(seed=seed, infos=episode.infos, **arrays)
 
     try:
         storages = _minari(".dataset.minari_storage").MinariStorage
@@ -144,7 +150,6 @@ def write_minari(
         buffers = itertools.starmap(buffered, episodes)
         while batch := list(itertools.islice(buffers, _EPISODES_A_WRITE)):
             storage.update_episodes(batch)
-        draft.chmod(folder.parent.stat().st_mode & 0o777)
         draft.replace(folder)
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(scratch, ignore_errors=True)

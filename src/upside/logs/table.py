@@ -72,9 +72,7 @@ class Table:
         text, edge = "".join(self._lines[self._header_line + 1 :]), re.escape(self._separator)
 
         def first(number: str) -> str | None:
-            quoted = self._separator == "," and "," in number.replace("{0,2}", "").replace(
-                "{1,2}", ""
-            )
+            quoted = self._separator == "," and "," in number.replace("{0,2}", "")
             before, after = ('"', '"') if quoted else (rf'(?:^|[{edge}"])', rf'(?:$|[{edge}"\r])')
             found = re.search(rf"{before} *({_SIGN}{number}) *{after}", text, re.MULTILINE)
             return found and found[1]

@@ -54,10 +54,8 @@ class LateRewards(NamedTuple):
     def redistribute(self, episodes: Trajectory, spec: Spec) -> tuple[LateRewards, Array]:
         """Return the rewards to learn from. They change only if late and well explained."""
         lasts = episodes.valid & (episodes.terminated | episodes.truncated)
-        firsts, rewards = (
-            episodes.percept.elapsed == 0,
-            jnp.where(episodes.valid, episodes.reward, 0),
-        )
+        firsts = episodes.percept.elapsed == 0
+        rewards = jnp.where(episodes.valid, episodes.reward, 0)
         state = self._replace(late=self.late & (lasts | (rewards == 0)).all())
 
         def credited() -> tuple[LateRewards, Array]:

@@ -15,6 +15,7 @@ from upside.core.experience import Percept, Trajectory
 from upside.core.protocols import NeuralAlgorithm, State
 from upside.core.settings import setting
 from upside.core.spec import Spec
+from upside.maths.batches import Rows
 from upside.maths.distributions import Distribution
 from upside.maths.moments import Moments
 from upside.maths.returns import generalised_advantage
@@ -179,16 +180,21 @@ class ActorCritic(NamedTuple):
     def appraise(self, window: Trajectory, gamma: float, gae_lambda: float) -> Appraisal:
         """Score a window in one batch, with the weights and statistics that acted in it."""
 
-        def score(steps: Trajectory) -> tuple[Array, Array, Array]:
-            carry, features = self.actor.perceive(steps.carry, steps.percept)
-            _, next_features = self.actor.perceive(carry, steps.next_percept)
+        def score(steps: Trajectory) -> tuple[Array, Array]:
+            _, features = self.actor.perceive(steps.carry, steps.percept)
             log_prob = self.actor.distribution(features, steps.percept.mask).log_prob(steps.action)
-            return log_prob, self.critic(features), self.critic(next_features)
+            return log_prob, self.critic(features)
+
+        def beyond(steps: Trajectory) -> Array:
+            carry, _ = self.actor.perceive(steps.carry, steps.percept)
+            return self.critic(self.actor.perceive(carry, steps.next_percept)[1])
 
         # The activations of a whole window of images would not fit in the cache, or in memory.
-        log_prob, value, next_value = (
-            jax.lax.map(score, window) if self.actor.spec.images else score(window)
-        )
+        log_prob, value = jax.lax.map(score, window) if self.actor.spec.images else score(window)
+        # The next step's value is in the next row, but at a time limit and at the window's end.
+        cut = window.valid & jnp.asarray(window.truncated).at[-1].set(True)
+        cut_values = Rows.of(cut).map(beyond, window, chunk=cut.shape[1])
+        next_value = jnp.where(cut, cut_values, jnp.roll(value, -1, axis=0))
         ended = window.truncated | ~window.valid
         advantage = generalised_advantage(
             window.reward, value, next_value, window.terminated, ended, gamma, gae_lambda

@@ -22,7 +22,7 @@ class Panel:
     def add(self, progress: Progress) -> None:
         self._first, self._now = self._first or progress, progress
         if progress.mean_return is not None:
-            self._points.append((progress.steps / progress.budget, progress.mean_return))
+            self._points.append((progress.steps, progress.mean_return))
             if len(self._points) > _MOST_POINTS:
                 del self._points[1::2]
 
@@ -42,7 +42,9 @@ class Panel:
             text.append_text(
                 Text.assemble("Training return ", (number(now.mean_return), "bold"), "\n")
             )
-            for label, dots in curve(self._points, width, _HEIGHT):
+            # A budget in seconds changes as the pace becomes known.
+            points = [(steps / now.budget, value) for steps, value in self._points]
+            for label, dots in curve(points, width, _HEIGHT):
                 text.append_text(Text.assemble((label, "dim"), (dots, "cyan"), "\n"))
         shares = (f"{name} {seconds / now.seconds:.0%}" for name, seconds in now.phases.items())
         return text.append(f"Time: {', '.join(shares)}", "dim")

@@ -10,7 +10,13 @@ import numpy as np
 
 from upside.report import statistics
 from upside.report.plots import COLOURS, literal, new_axes, png
-from upside.report.results import Study
+from upside.report.results import Run, Study
+
+
+def _curve(run: Run, against: str) -> np.ndarray:
+    rows = [row for row in run.rows if "return" in row]
+    unit = run.description["settings"]["action_repeat"] if rows and against == "steps" else 1
+    return np.array([(unit * row[against], row["return"]) for row in rows]).T
 
 
 def curves_png(study: Study, against: str) -> bytes:
@@ -20,10 +26,7 @@ def curves_png(study: Study, against: str) -> bytes:
     )
     lows = []
     for entry, colour in zip(study.entries, itertools.cycle(COLOURS), strict=False):
-        curves = [
-            np.array([(r[against], r["return"]) for r in run.rows if "return" in r]).T
-            for run in entry.runs
-        ]
+        curves = [_curve(run, against) for run in entry.runs]
         curves = [curve for curve in curves if curve.size]
         for curve in curves if len(curves) > 1 else ():
             axes.plot(*curve, color=colour, alpha=0.3, lw=0.7)

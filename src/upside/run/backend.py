@@ -11,9 +11,11 @@ import jax
 import platformdirs
 from jax.experimental.compilation_cache import compilation_cache
 
+from upside.collect.acting import ONE_THREAD
 from upside.core.errors import UsageError
 from upside.core.protocols import Algorithm
 from upside.core.spec import Spec
+from upside.memory.off_policy import OffPolicy
 
 _MOST_BYTES = 2**30
 _WIDE, _MANY_LANES = 512, 512
@@ -34,6 +36,12 @@ def prepare_jax() -> None:
         jax.config.update("jax_compilation_cache_max_size", _MOST_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
         compilation_cache.reset_cache()
+
+
+def loop_options(algorithm: Algorithm[Any], spec: Spec) -> dict[str, Any]:
+    """Return the compiler's options for a compiled loop. Few lanes are best left to one thread."""
+    few = algorithm.plan(spec).lanes < _MANY_LANES and not spec.images
+    return ONE_THREAD if few and not isinstance(algorithm, OffPolicy) else {}
 
 
 def choose_device(wish: str, algorithm: Algorithm[Any], spec: Spec, compiled: bool) -> Any:

@@ -84,7 +84,7 @@ def evaluations(
     deterministic = agent.deterministic if options.deterministic is None else options.deterministic
     with task_for(agent, env, options) as task:
         lanes, episodes = min(_LANES, options.episodes), options.episodes * len(commands)
-        if episodes > 1 or options.workers:
+        if not task.fixed_lanes and (episodes > 1 or options.workers):
             task.measure()
             task.hire(lanes, int(episodes * task.cost.length))
         judge, seeds = Judge(task, lanes), evaluation_seeds(options.episodes, options.seed)

@@ -63,9 +63,8 @@ def training(
         choice.algorithm.plan(task.codec.spec)  # refuses spaces that do not fit, before the probe
         dataset = dataset or (open_logs(options.data, task.codec) if options.data else None)
         if env is None and dataset:
-            experience_of(
-                dataset._replace(episodes=dataset.episodes[:1]), task.codec
-            )  # names a bad row
+            # The probe would meet a bad row of the first episode without naming its line.
+            experience_of(dataset._replace(episodes=dataset.episodes[:1]), task.codec)
         with task.calibrating():
             trainer = Trainer(task, choice, options, folder, live=env is not None)
         check_memory(trainer.algorithm, task.codec.spec)
@@ -117,8 +116,7 @@ def _logs(dataset: Dataset | None, task: Task) -> Trajectory | None:
 def _description(trainer: Trainer) -> dict[str, Any]:
     options = trainer.options
     environment = describe_environment(trainer.task.source, options)
-    if environment["reference"]:
-        trust.remember(environment)
+    trust.remember(environment)
     data = options.data and (
         os.path.abspath(options.data) if os.path.exists(options.data) else options.data
     )
@@ -154,8 +152,7 @@ def resuming(run: str | os.PathLike[str], env: Any, given: ResumeOptions) -> Rep
         opening = given.replace(max_episode_steps=description["environment"]["max_episode_steps"])
         if env is None:
             env, opening = recorded_environment(folder.path, opening)
-        shared = ("env_kwargs", "max_episode_steps", "workers", "baseline", "ray")
-        options = options.replace(**{name: getattr(opening, name) for name in shared})
+        options = options.replace(**opening.for_runs())
         prepare_jax()
         task = stack.enter_context(
             Task(resolve(env, options), algorithm, options, options.delay_rewards)

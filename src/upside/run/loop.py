@@ -23,6 +23,7 @@ from upside.core.protocols import Algorithm, Imitator, Metrics, Policy
 from upside.core.reports import Tally
 from upside.core.seeds import Purpose, SeedStream
 from upside.core.spec import Spec
+from upside.run.backend import loop_options
 from upside.run.interrupts import Gate
 from upside.store.arrays import ArrayFile
 
@@ -100,11 +101,8 @@ class Loop(ABC):
     ) -> None:
         """`sized_for` is a number of steps that the run will not pass, if one is known."""
         self._settings, self.spec, self.sized_for = algorithm, spec, sized_for
-        self.algorithm, self.plan, self.budget = (
-            self._sized(sized_for),
-            algorithm.plan(spec),
-            budget,
-        )
+        self.algorithm, self.budget = self._sized(sized_for), budget
+        self.plan = algorithm.plan(spec)
         self.seed, self.stream = np.uint32(seed), SeedStream.of(seed, Purpose.TRAINING)
         self.metrics: Metrics = {}  # of the latest iteration
         self.tally = Tally()  # of the episodes that have finished since the last row
@@ -254,7 +252,8 @@ class CompiledLoop(Loop):
         super().__init__(algorithm, collector.spec, seed, budget, sized_for)
         self.collector, self._iterations = collector, 1
         self._start = jax.jit(self._lanes_for)
-        self._chunk = jax.jit(self.iterate_until, donate_argnums=0)
+        options = loop_options(algorithm, self.spec)
+        self._chunk = jax.jit(self.iterate_until, donate_argnums=0, compiler_options=options)
 
     def _lanes_for(self, state: Any, stream: SeedStream) -> Any:
         return self.collector.start(

@@ -14,6 +14,7 @@ from upside.run.history import recent
 from upside.run.judge import EPISODES, Judge
 
 _GLANCE = 16  # episodes
+_RARELY = 16  # rows of the metrics
 _NEAR = 0.8  # share of the way from the first training return to the target
 _TRAINING_STEPS_PER_CHECKING_STEP = 4
 _FIRST_HEAT = 96  # episodes of all the candidates together, at most
@@ -56,16 +57,14 @@ class Selector:
         return self._stream.at(self._used - count + np.arange(count))
 
     def check_is_due(self, standing: Standing, steps: int, target: float) -> bool:
-        """Whether to test `until`. While the training return is far off, that is done ever less."""
-        if self._judge.is_compiled:
+        """Whether to test `until`. While the training return is far off, that is done rarely."""
+        if self._judge.is_compiled or steps >= standing.budget:
             return True
-        rows = standing.rows
-        first, now = (
-            next((r["return"] for r in rows if "return" in r), target),
-            recent(rows, "return"),
-        )
-        near = now is None or now >= first + _NEAR * (target - first) or first >= target
-        return steps >= standing.next_check and (near or (len(rows) + 1).bit_count() == 1)
+        rows, now = standing.rows, recent(standing.rows, "return")
+        first = min(next((row["return"] for row in rows if "return" in row), target), target)
+        near = now is None or first == target or now >= first + _NEAR * (target - first)
+        anyway = (len(rows) + 1).bit_count() == 1 or (len(rows) + 1) % _RARELY == 0
+        return steps >= standing.next_check and (near or anyway)
 
     def confirms(
         self, policy: Policy, sampling: bool, target: float, number: int

@@ -63,7 +63,6 @@ class Trainer:
         self.workers = task.hire(self.host_lanes, steps)
         self.sampling = self.algorithm.deterministic is False
         self.checkpoints = folder and Checkpoints(folder)
-        self._started = time.perf_counter()
 
     def _compiled_env(self) -> Env | None:
         source = self.task.source
@@ -75,7 +74,7 @@ class Trainer:
         self, logs: Callable[[], Trajectory | None], on_resuming: Callable[[], None] | None = None
     ) -> Iterator[Report]:
         """Train from the start; or from a checkpoint if `on_resuming` records its budget."""
-        task, options = self.task, self.options
+        task, options, self._started = self.task, self.options, time.perf_counter()
         name, collector = task.source.name, self._collector_in_words()
         yield Started(
             name,
@@ -124,20 +123,10 @@ class Trainer:
         # With a budget in seconds, nothing says how few steps there will be.
         size = None if self.options.seconds else self.budget
         if self.compiled:
-            return CompiledLoop(
-                self.algorithm,
-                CompiledCollector(self.compiled, task.codec),
-                seed,
-                self.budget,
-                size,
-            )
-        return HostLoop(
-            self.algorithm,
-            HostCollector(task.lanes(self.lanes), task.codec),
-            seed,
-            self.budget,
-            size,
-        )
+            compiled = CompiledCollector(self.compiled, task.codec)
+            return CompiledLoop(self.algorithm, compiled, seed, self.budget, size)
+        host = HostCollector(task.lanes(self.lanes), task.codec)
+        return HostLoop(self.algorithm, host, seed, self.budget, size)
 
     def _begin(self, logs: Trajectory | None) -> Iterator[Report]:
         self.loop.start()
@@ -190,10 +179,8 @@ class Trainer:
             if standing.reached:
                 break
             stride = max(1, min(loop.budget // _ROWS, _LONGEST_ROW))
-            goal, before = (
-                min((logged // stride + 1) * stride, loop.budget),
-                (loop.steps, self._seconds()),
-            )
+            goal = min((logged // stride + 1) * stride, loop.budget)
+            before = loop.steps, self._seconds()
             if loop.steps < goal:
                 loop.advance(goal)
             if self.options.seconds:

@@ -147,7 +147,8 @@ def _rearranged(sources: int) -> Rule:
 
     def rearrange(graph: Graph, equation: Any, *operands: Any) -> Any:
         moved = [0, 2] if equation.primitive.name == "scatter" else range(sources)
-        if any(isinstance(x, Value) for i, x in enumerate(operands) if i not in moved):
+        varying = any(isinstance(x, Value) for i, x in enumerate(operands) if i not in moved)
+        if varying or (_takes_rows(equation, operands[0]) and _within(*operands[:2])):
             return _look_up(graph, equation, *operands)
         numbered, flat, start = list(operands), [], 0
         for i in (i for i in moved if i < len(operands)):
@@ -163,15 +164,21 @@ def _rearranged(sources: int) -> Rule:
     return rearrange
 
 
-def _look_up(graph: Graph, equation: Any, table: Any, index: Any, *others: Any) -> str:
-    """Take rows of a table by indices that depend on the observation, as an embedding does."""
-    settings, row = equation.params, (1, *table.shape[1:])
-    numbers = settings.get("dimension_numbers")
-    by_rows = equation.primitive.name == "dynamic_slice" or (
-        equation.primitive.name == "gather"
-        and numbers.start_index_map == numbers.collapsed_slice_dims == (0,)
+def _takes_rows(equation: Any, table: Any) -> bool:
+    name, numbers = equation.primitive.name, equation.params.get("dimension_numbers")
+    by_rows = name == "dynamic_slice" or (
+        name == "gather" and numbers.start_index_map == numbers.collapsed_slice_dims == (0,)
     )
-    if not by_rows or tuple(settings["slice_sizes"]) != row:
+    return by_rows and tuple(equation.params["slice_sizes"]) == (1, *table.shape[1:])
+
+
+def _within(table: Any, index: Any) -> bool:
+    return bool(np.all((np.asarray(index) >= 0) & (np.asarray(index) < table.shape[0])))
+
+
+def _look_up(graph: Graph, equation: Any, table: Any, index: Any, *others: Any) -> str:
+    """Take whole rows of a table, as an embedding does."""
+    if not _takes_rows(equation, table):
         raise unsupported(f"{equation.primitive.name} with indices that depend on the observation")
     return _reshape(graph, graph.op("Gather", table, index), _shape(equation))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -37,13 +36,15 @@ def save_arrays(path: Path, tree: Any, header: dict[str, Any], former: Path | No
     }
     checksums = {name: _checksum(array) for name, array in arrays.items()}
     with replacing(path, former) as draft:
+        draft.touch()
+        mode = draft.stat().st_mode
         try:
             save_file(
                 arrays, draft, {"upside": to_json({"format": FORMAT, **header, "crc32": checksums})}
             )
         except SafetensorError as error:
             raise OSError(f"cannot write {path}: {error}") from None
-        os.chmod(draft, path.parent.stat().st_mode & 0o666)  # safetensors makes it private
+        draft.chmod(mode)  # safetensors makes it private
 
 
 class ArrayFile:

@@ -21,6 +21,8 @@ def _marker(environment: dict[str, Any]) -> Path:
 
 
 def remember(environment: dict[str, Any]) -> None:
+    if not environment["reference"]:
+        return
     with contextlib.suppress(OSError):  # without a home folder, the user names it again
         _marker(environment).parent.mkdir(parents=True, exist_ok=True)
         _marker(environment).touch()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import shlex
+import dataclasses
 from collections.abc import Callable, Mapping
 from concurrent.futures import as_completed
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from upside.core.errors import UsageError
 from upside.core.options import Options, ResumeOptions, StudyOptions
-from upside.core.protocols import Perception
+from upside.core.protocols import Algorithm, Perception
 from upside.core.spec import Spec
 from upside.envs.source import Source, resolve
 from upside.envs.task import Task
@@ -83,12 +83,19 @@ class Setting:
         choice.algorithm.plan(self.spec)
         return choice
 
-    def budgeted(self, algorithm: str) -> Self:
-        """Where no budget is given, take this algorithm's own."""
-        options = self.options
-        if options.steps is None and not options.seconds:
-            options = options.replace(steps=choose(algorithm, {}, self.source, options).steps)
-        return type(self)(self.env, self.source, self.spec, options)
+    def budgeted(self, algorithm: str | None) -> Self:
+        """Where no budget is given, take this algorithm's own, or else the usual one."""
+        if self.options.steps is not None or self.options.seconds:
+            return self
+        steps = (
+            choose(algorithm, {}, self.source, self.options).steps
+            if algorithm
+            else Algorithm.default_steps
+        )
+        return self.with_steps(steps)
+
+    def with_steps(self, steps: int | None) -> Self:
+        return dataclasses.replace(self, options=self.options.replace(steps=steps))
 
     def job(
         self, algorithm: str, changes: dict[str, Any], seed: int, folder: Path, episodes: int
@@ -110,15 +117,21 @@ def compare(
     listed = [
         each._replace(changes={**changes, **each.changes}) for each in entrants(given, setting.spec)
     ]
-    setting = setting.budgeted(listed[0].algorithm if len(listed) == 1 else "ppo")
+    setting = setting.budgeted(listed[0].algorithm if len(listed) == 1 else None)
     return run_study(setting, listed, list(range(options.seed, options.seed + options.seeds)), say)
 
 
 def run_study(setting: Setting, listed: list[Entrant], seeds: list[int], say: Say) -> Study:
     """Perform every run that the study's folder does not hold yet."""
     options, out = setting.options, setting.options.out or ""
-    for entrant in listed:
-        setting.choice(entrant.algorithm, entrant.changes)
+    # An entry that holds its actions for longer gets fewer of them, and as many environment steps.
+    repeats = {e.label: setting.choice(*e[1:]).algorithm.action_repeat for e in listed}
+    settings = {
+        label: setting.with_steps(
+            options.steps and -(-options.steps * min(repeats.values()) // own)
+        )
+        for label, own in repeats.items()
+    }
     entries = {
         label: {
             "algorithm": name,
@@ -129,24 +142,19 @@ def run_study(setting: Setting, listed: list[Entrant], seeds: list[int], say: Sa
     with holding(
         out, {"kind": "compare"} | setting.fixed, {"entries": entries, "seeds": seeds}
     ) as plan:
-        if setting.environment["reference"]:
-            trust.remember(setting.environment)
+        trust.remember(setting.environment)
         root, episodes = RunFolder(out).path, options.eval_episodes or EPISODES
         jobs = [
             (
                 f"{label}, seed {seed}",
-                setting.job(name, changes, seed, run_folder(root, label, seed), episodes),
+                settings[label].job(name, changes, seed, run_folder(root, label, seed), episodes),
             )
             for seed in plan["seeds"]
             for label, name, changes in listed
             if not (run_folder(root, label, seed) / RESULT).exists()
         ]
-        try:
-            if jobs:
-                _perform(setting, jobs, say)
-        except (KeyboardInterrupt, SystemExit) as stop:
-            stop.add_note(f"To go on: upside resume {shlex.quote(out)}")
-            raise
+        if jobs:
+            _perform(setting, jobs, say)
     return read_study(out)
 
 
@@ -177,11 +185,7 @@ def recorded_setting(out: str, env: Any, given: ResumeOptions) -> tuple[Setting,
         opening = given.replace(max_episode_steps=plan["environment"]["max_episode_steps"])
         if env is None:
             env, opening = reopening(plan["environment"], opening)
-        shared = {
-            name: getattr(opening, name)
-            for name in ("env_kwargs", "max_episode_steps", "workers", "baseline", "ray")
-        }
-        options = Options(**plan["options"] | shared | {"out": out})
+        options = Options(**plan["options"] | opening.for_runs() | {"out": out})
         listed = list(plan["entries"].values()) if "entries" in plan else [plan]
     for entry in listed:  # a study's file may come from anyone, so it names no code to load
         if entry["changes"].get("encoder"):

@@ -18,7 +18,7 @@ from upside.envs.cluster import Parcel, connect_to_ray
 from upside.envs.crew import Worker
 from upside.envs.task import cores
 from upside.store.files import read_json, write_bytes, write_json
-from upside.store.folder import RESULT, RUN
+from upside.store.folder import FORMER_CHECKPOINT, RESULT, RUN
 from upside.study.jobs import ONE_THREAD, Job, Outcome, perform
 
 _TIME_TO_SAVE = 30.0  # seconds that an interrupted run is given
@@ -85,11 +85,8 @@ class Cluster:
     """A task for each leg of a job. Files travel with it both ways, so no disk is shared."""
 
     def __init__(self, address: str, env: Any, environment: dict[str, Any], jobs: int) -> None:
-        self._ray, self._parcel, self._environment = (
-            connect_to_ray(address),
-            Parcel.of(env),
-            environment,
-        )
+        self._ray = connect_to_ray(address)
+        self._parcel, self._environment = Parcel.of(env), environment
         self.slots = max(min(int(self._ray.cluster_resources().get("CPU", 1)), jobs), 1)
         where = {
             "num_cpus": 1,
@@ -118,6 +115,8 @@ class Cluster:
                         job.folder / RUN,
                         read_json(job.folder / RUN) | {"environment": self._environment},
                     )
+            if outcome.finished:
+                (job.folder / FORMER_CHECKPOINT).unlink(missing_ok=True)
             if outcome.finished or outcome.failure or outcome.share >= job.pause_at:
                 return outcome
 

@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import json
 import re
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -111,7 +112,11 @@ def holding(out: str, fixed: dict[str, Any], growing: dict[str, Any]) -> Iterato
             seeds = sorted({*earlier["seeds"], *growing["seeds"]})
             plan |= {"entries": earlier["entries"] | growing["entries"], "seeds": seeds}
         write_json(folder.path / STUDY, plan)
-        yield plan
+        try:
+            yield plan
+        except (KeyboardInterrupt, SystemExit) as stop:
+            stop.add_note(f"To go on: upside resume {shlex.quote(out)}")
+            raise
 
 
 def read_study(place: str | Path) -> Study:

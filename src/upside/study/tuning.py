@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
-import shlex
 import shutil
 import time
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -56,13 +55,8 @@ class _Search:
     ) -> None:
         self._optuna = optuna = import_extra("optuna", "tune", "Tuning")
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        self._setting, self._algorithm, self._changes, self._root, self._say = (
-            setting,
-            algorithm,
-            changes,
-            root,
-            say,
-        )
+        self._setting, self._algorithm, self._changes = setting, algorithm, changes
+        self._root, self._say = root, say
         start = setting.choice(algorithm, changes).algorithm.values()
         self.defaults = {
             name: _plain(start[name]) for name in SPACES[algorithm] if name not in changes
@@ -193,18 +187,13 @@ def tune(
     fixed = {"kind": "tune", "algorithm": algorithm, "changes": stored} | setting.fixed
     root, options = RunFolder(out).path, setting.options
     with holding(out, fixed, budget) as plan:
-        if setting.environment["reference"]:
-            trust.remember(setting.environment)
+        trust.remember(setting.environment)
         search = _Search(setting, algorithm, changes, root, say)
-        try:
-            with executor(
-                options.ray, setting.env, setting.environment, plan["trials"] or 2**16
-            ) as pool:
-                say(f"Tuning {algorithm} on {setting.source.name}, {pool.slots} trials at a time")
-                search.run(pool, plan)
-        except (KeyboardInterrupt, SystemExit) as stop:
-            stop.add_note(f"To go on: upside resume {shlex.quote(out)}")
-            raise
+        with executor(
+            options.ray, setting.env, setting.environment, plan["trials"] or 2**16
+        ) as pool:
+            say(f"Tuning {algorithm} on {setting.source.name}, {pool.slots} trials at a time")
+            search.run(pool, plan)
         if not search.completed():
             failures = [
                 t.user_attrs["failure"] for t in search.study.trials if "failure" in t.user_attrs
