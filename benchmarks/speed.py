@@ -114,7 +114,7 @@ def race(env, score, target, rivals, *, given):
     with tempfile.TemporaryDirectory() as cache:
         cold = [our_race(python, env, score, 0, cache) for python in given.pythons]
         ours = [[our_race(py, env, score, seed, cache) for seed in SEEDS] for py in given.pythons]
-    patience = max(given.patience, 1.2 * target * max(map(median, ours)))
+    patience = max(given.patience, min(1.2 * target * max(map(median, ours)), 600))
 
     def their_race(rival, seed):
         peer, algorithm = rival.split()

@@ -185,3 +185,12 @@ def test_a_float_image_spans_the_bytes():
     codec = ObservationCodec(spaces.Box(-1, 1, (16, 16, 3)), Perception())
     _, (image,) = codec.encode(np.ones((16, 16, 1)) * [-1, 0, 1])
     assert image[0, 0].tolist() == [0, 128, 255]
+
+
+@given(*[st.integers(5, 23)] * 2, *[st.integers(1, 30)] * 2)
+def test_any_resize_is_the_mean_over_each_new_pixels_area(height, width, rows, columns):
+    image = np.random.default_rng(0).integers(256, size=(height, width), dtype=np.uint8)
+    space = spaces.Box(0, 255, image.shape, np.uint8)
+    _, (scaled,) = ObservationCodec(space, Perception(resize=(rows, columns))).encode(image)
+    fine = image.repeat(rows, 0).repeat(columns, 1).reshape(rows, height, columns, width)
+    np.testing.assert_allclose(scaled[..., 0], fine.mean((1, 3)), atol=0.501)

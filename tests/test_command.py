@@ -15,6 +15,7 @@ from upside.cli.main import run
 from upside.core.reports import Progress, Started
 from upside.report import views
 from upside.report.curve import curve
+from upside.report.panel import Panel
 
 
 def test_train_then_evaluate_with_only_json_on_standard_output(capfd):
@@ -198,3 +199,10 @@ def test_a_second_run_compiles_its_loop_from_the_cache():
     )
     assert "cache hit for 'jit_iterate_until'" in again.stderr
     assert sorted(os.listdir("runs")) == ["CartPole-v1-a2c-1", "CartPole-v1-a2c-2"]
+
+
+def test_the_panel_survives_a_budget_that_grows():
+    panel = Panel()
+    for steps, budget in ((1000, 2000), (3000, 900_000)):
+        panel.add(Progress(steps, steps / 1000, float(steps), {}, budget))
+    assert "3,000 steps" in panel.draw(80).plain

@@ -11,7 +11,7 @@ import upside
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
-@pytest.mark.parametrize("name", ["own_encoder.py", "compiled_env.py"])
+@pytest.mark.parametrize("name", ["own_encoder.py", "compiled_env.py", "own_algorithm.py"])
 def test_the_example_learns(name, capsys):
     runpy.run_path(str(EXAMPLES / name), run_name="__main__")
     assert "The agent learned" in capsys.readouterr().err

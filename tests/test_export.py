@@ -9,9 +9,12 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from gymnasium.spaces import Box
 from tasks import Constant, Counter, train
 
 import upside
+from upside.core.images import ImageFormat
+from upside.core.protocols import Perception
 from upside.maths.distributions import normal_noise
 from upside.shipping.graph import Graph
 from upside.shipping.rules import RULES
@@ -45,6 +48,14 @@ def test_a_function_gives_the_same_through_onnx(function):
 
 
 CONVOLUTION = eqx.nn.Conv2d(2, 3, 3, stride=2, padding=1, key=KEY)
+
+
+def test_resizing_a_large_picture_makes_no_large_file():
+    convert = ImageFormat(Box(0, 255, (480, 640, 3), np.uint8), Perception(resize=84, grayscale=True))
+    graph = Graph(RULES)
+    picture = graph.input("x", (480, 640, 3), np.dtype(np.uint8))
+    graph.output("y", graph.call(lambda x: convert(x, jnp), picture), np.uint8)
+    assert graph.model("").ByteSize() < 50_000
 
 
 def test_what_cannot_be_written_is_named():

@@ -87,6 +87,7 @@ def test_a_csv_as_people_save_it_reads_the_same(text):
         ("reward", "pay", "no header line with a column named reward"),
         ("b,1,1,0.125,,,,", "Total,2,1,1.5,2,1199.25,1,", "line 5: a row of the total"),
         ("share", "OBS 1", "2 columns named"),
+        ("share", "observation_1", "both obs_1 and observation_1"),
         ("-2.25", '"-2,25"', "mixes decimal marks"),
     ],
 )
@@ -198,6 +199,15 @@ def test_ppo_clones_the_logs_and_keeps_that_while_it_trains():
         assert actions == expected
     assert upside.load("run/last.safetensors").steps == 4096
     assert upside.record(Counter, "run", "again", episodes=5).lengths.sum() > 5
+
+
+def test_a_dataset_takes_no_permissions_from_a_folder_that_anyone_can_write_to():
+    Path("public").mkdir()
+    Path("public").chmod(0o777)
+    Path("usual").mkdir()
+    upside.record(Counter, lambda observation: 0, "public/logs", episodes=1)
+    assert Path("public/logs").stat().st_mode == Path("usual").stat().st_mode
+    assert [path.name for path in Path("public").iterdir()] == ["logs"]
 
 
 def test_logs_of_another_environment_are_refused_before_a_folder_is_made():

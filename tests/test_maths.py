@@ -9,6 +9,7 @@ from scipy import stats
 from upside.core.experience import Clock
 from upside.core.seeds import Purpose, SeedStream
 from upside.core.spec import Spec
+from upside.networks.layers import Convolution, Initialiser
 from upside.maths.batches import minibatches
 from upside.maths.distributions import Distribution, random_action, squashed_normal
 from upside.maths.evolution import centred_ranks, direction_weights, pareto_fronts
@@ -150,3 +151,15 @@ def test_neighbouring_seeds_and_other_purposes_share_no_episodes():
     episodes = np.concatenate([stream.at(np.arange(20_000)) for stream in streams])
     assert len(np.unique(episodes)) == len(episodes)
     assert episodes.min() >= 0 and episodes.max() < 2**31
+
+
+@pytest.mark.parametrize(("channels", "stride", "span"), [(1, 1, 3), (4, 4, 2), (16, 2, 2)])
+def test_a_convolution_agrees_with_xlas(channels, stride, span):
+    layer = Convolution(channels, 8, stride, span, Initialiser(jax.random.key(0)))
+    images = np.random.default_rng(0).normal(size=(2, 16, 12, channels)).astype(np.float32)
+    kernel = np.asarray(layer.dense.weight).reshape(span, span, stride, stride, channels, 8)
+    kernel = kernel.transpose(0, 2, 1, 3, 4, 5).reshape(span * stride, span * stride, channels, 8)
+    expected = jax.lax.conv_general_dilated(
+        images, kernel, (stride, stride), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
+    np.testing.assert_allclose(jax.jit(layer.__call__)(images), expected, atol=1e-4)

@@ -1,5 +1,6 @@
 """Every way of naming an environment."""
 
+import contextlib
 import subprocess
 import sys
 import threading
@@ -167,3 +168,15 @@ def test_an_exit_inside_step_is_a_fault():
 
     with pytest.raises(upside.EnvironmentFault, match="raised SystemExit"):
         train(Quits)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_async_vector_gives_its_limit_and_is_refused_if_it_ignores_resets():
+    def make():
+        return gym.wrappers.TimeLimit(gym.make("CartPole-v1").unwrapped, 7)
+
+    env = gym.vector.AsyncVectorEnv([make], shared_memory=False, context="spawn")
+    with contextlib.closing(env), opened(env) as task:
+        assert task.codec.limit == 7
+        with pytest.raises(upside.UsageError, match="shared_memory=True"):
+            task.lanes(1)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 import types
 from pathlib import Path
 
@@ -13,6 +14,9 @@ from tasks import Constant, Counter, train
 import upside
 from upside.core.options import Options
 from upside.envs.source import Source, resolve
+from upside.core.protocols import Perception
+from upside.envs.task import Task
+from upside.run.checkpoint import Standing
 from upside.run.evaluation import task_for
 from upside.run.judge import Judge
 from upside.run.presets import choose, presets
@@ -190,3 +194,29 @@ def test_slow_episodes_are_scored_fewer_times():
         task.cost = task.cost._replace(wall=1.0)
         played = Judge(task, 16).play_within(100, agent.policy, np.arange(100), False)
     assert 10 < len(played.returns) < 50
+
+
+def test_until_is_checked_rarely_while_training_is_far_off_and_always_at_the_end():
+    selector = Selector(types.SimpleNamespace(is_compiled=False), 0)
+
+    def checked(latest):
+        rows = [{"steps": i, "episodes": 32, "return": latest * bool(i)} for i in range(100)]
+        standings = (Standing(100, rows=rows[: step - 1]) for step in range(1, 101))
+        return [i for i, s in enumerate(standings, 1) if selector.check_is_due(s, i, target=10)]
+
+    assert checked(latest=1) == [1, 2, 4, 8, 16, 32, 48, 64, 80, 96, 100]
+    assert checked(latest=9) == list(range(1, 101))
+
+
+def test_a_slow_environment_is_timed_in_a_few_steps():
+    class Slow(Counter):
+        calls = 0
+
+        def step(self, action):
+            Slow.calls += 1
+            time.sleep(0.1)
+            return super().step(action)
+
+    with Task(resolve(Slow, Options()), Perception(), Options()) as task:
+        task.measure()
+    assert Slow.calls == 5 and task.cost.wall >= 0.1
