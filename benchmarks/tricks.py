@@ -23,16 +23,16 @@ TRICKS = {
     "1 whole-episode return": {"credit": "episode", "baseline": "none"},
     "2 a baseline": {"credit": "episode", "baseline": "mean"},
     "3 reward-to-go": {"baseline": "mean", "gamma": 1},
-    "4 discounting": {"baseline": "mean", "gamma": 0.97},
-    "5 a learned baseline": {"baseline": "value", "gamma": 0.97},
+    "4 discounting": {"baseline": "mean", "gamma": 0.99},
+    "5 a learned baseline": {"baseline": "value", "gamma": 0.99},
 }
-SHARED = {"n_episodes": 4, "candidates": 0}
+SHARED = {"n_episodes": 4, "candidates": 0, "learning_rate": 1e-3}
 SETTLING, BATCHES = 500, 3000
 
 
 def gradients(agent, settings):
     """Return updates that plain ascent would make, once the baseline has settled."""
-    algorithm = upside.REINFORCE(optimizer="sgd", learning_rate=1, **SHARED, **settings)
+    algorithm = upside.REINFORCE(**SHARED | settings | {"optimizer": "sgd", "learning_rate": 1})
     collector, key = CompiledCollector(CartPole(), agent.codec), jax.random.key(0)
     start = algorithm.init(agent.codec.spec, key)._replace(actor=agent.policy)
 
@@ -51,9 +51,9 @@ def gradients(agent, settings):
 def main(folder):
     entries = {label: upside.REINFORCE(**SHARED, **each) for label, each in TRICKS.items()}
     study = upside.compare(
-        "CartPole-v1", entries, steps=60_000, seeds=10, eval_episodes=2, out=folder
+        "CartPole-v1", entries, steps=40_000, seeds=10, eval_episodes=2, out=folder
     )
-    halfway = upside.REINFORCE(**SHARED, deterministic=False, learning_rate=1e-3)
+    halfway = upside.REINFORCE(**SHARED, deterministic=False)
     agent = upside.train("CartPole-v1", halfway, steps=12_000, progress=False)
     print(f"The fixed policy scores {agent.verdict.agent.mean:.0f}.")
     print("| Estimator | Variance | Over the squared mean | Cosine | Mean training return |")

@@ -22,26 +22,11 @@ def test_train_then_evaluate_with_only_json_on_standard_output(capfd):
     Path("noisy.py").write_text(
         "import os\nfrom tasks import Counter\nprint('hello'); os.write(1, b'there')"
     )
-    assert (
-        run(
-            [
-                "train",
-                "noisy.py:Counter",
-                "--algo",
-                "a2c",
-                "--steps",
-                "1e3",
-                "--set",
-                "gamma=0.9",
-                "net_arch=8,8",
-                "--json",
-            ]
-        )
-        == 0
-    )
+    command = "train noisy.py:Counter --algo a2c --steps 1e3 --set gamma=0.9 net_arch=8,8 --json"
+    assert run(command.split()) == 0
     output = capfd.readouterr()
     trained = json.loads(output.out)
-    assert "preset CartPole-v1" in output.err and "100%" in output.err and "\x1b" not in output.err
+    assert "no preset" in output.err and "100%" in output.err and "\x1b" not in output.err
     assert upside.load(trained["run"]).algorithm == upside.A2C(gamma=0.9, net_arch=[8, 8])
     assert run(["evaluate", trained["run"], "--json"]) == 0
     assert json.loads(capfd.readouterr().out)["returns"] == trained["returns"]

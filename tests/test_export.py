@@ -51,7 +51,9 @@ CONVOLUTION = eqx.nn.Conv2d(2, 3, 3, stride=2, padding=1, key=KEY)
 
 
 def test_resizing_a_large_picture_makes_no_large_file():
-    convert = ImageFormat(Box(0, 255, (480, 640, 3), np.uint8), Perception(resize=84, grayscale=True))
+    convert = ImageFormat(
+        Box(0, 255, (480, 640, 3), np.uint8), Perception(resize=84, grayscale=True)
+    )
     graph = Graph(RULES)
     picture = graph.input("x", (480, 640, 3), np.dtype(np.uint8))
     graph.output("y", graph.call(lambda x: convert(x, jnp), picture), np.uint8)

@@ -205,7 +205,7 @@ def test_a_dataset_takes_no_permissions_from_a_folder_that_anyone_can_write_to()
     Path("public").mkdir()
     Path("public").chmod(0o777)
     Path("usual").mkdir()
-    upside.record(Counter, lambda observation: 0, "public/logs", episodes=1)
+    upside.record("CartPole-v1", lambda observation: 0, "public/logs", episodes=1)
     assert Path("public/logs").stat().st_mode == Path("usual").stat().st_mode
     assert [path.name for path in Path("public").iterdir()] == ["logs"]
 

@@ -9,13 +9,13 @@ from scipy import stats
 from upside.core.experience import Clock
 from upside.core.seeds import Purpose, SeedStream
 from upside.core.spec import Spec
-from upside.networks.layers import Convolution, Initialiser
 from upside.maths.batches import minibatches
 from upside.maths.distributions import Distribution, random_action, squashed_normal
 from upside.maths.evolution import centred_ranks, direction_weights, pareto_fronts
 from upside.maths.moments import Moments
 from upside.maths.noise import uniform_noise
 from upside.maths.returns import generalised_advantage, reward_to_go
+from upside.networks.layers import Convolution, Initialiser
 
 seeds = st.integers(0, 2**31 - 1)
 MIXED = Spec((), 1, choices=(2, 4), bounded=(True, False), limit=1)

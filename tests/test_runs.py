@@ -13,8 +13,8 @@ from tasks import Constant, Counter, train
 
 import upside
 from upside.core.options import Options
-from upside.envs.source import Source, resolve
 from upside.core.protocols import Perception
+from upside.envs.source import Source, resolve
 from upside.envs.task import Task
 from upside.run.checkpoint import Standing
 from upside.run.evaluation import task_for

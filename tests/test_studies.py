@@ -177,5 +177,7 @@ def test_on_a_ray_cluster_a_seed_is_the_same_and_a_lost_node_loses_nothing():
 def test_entries_get_equal_environment_steps_of_an_id_that_only_this_process_knows():
     gym.register("OnlyHere-v0", Collect)
     entries = {"plain": "a2c", "held": "a2c:action_repeat=2"}
-    study = upside.compare("OnlyHere-v0", entries, steps=512, seeds=1, eval_episodes=2, report=False)
+    study = upside.compare(
+        "OnlyHere-v0", entries, steps=512, seeds=1, eval_episodes=2, report=False
+    )
     assert [entry.typical("steps") for entry in study.entries] == [512, 256]

@@ -63,6 +63,7 @@ class ES(NeuralAlgorithm[State]):
     )
     n_eval_episodes: int = setting(1, "Episodes that each member plays.", least=1)
     delta_std: float = setting(0.1, "How far along a direction the weights are tried.", above=0)
+    alive_bonus_offset: float = setting(0.0, "Added to each step's reward when members compete.")
     learning_rate: float = setting(0.05, "The step size.", above=0)
     lr_schedule: Literal["linear", "constant"] = setting("linear", "Whether it falls to zero.")
     optimizer: Literal["sgd", "adam"] = setting("sgd", "Plain ascent, or Adam.")
@@ -95,7 +96,7 @@ class ES(NeuralAlgorithm[State]):
     def learn(
         self, state: State, results: Results, clock: Clock, key: Array
     ) -> tuple[State, Metrics]:
-        scores = results.returns.mean(axis=1)
+        scores = (results.returns + self.alive_bonus_offset * results.lengths).mean(axis=1)
         rate = scheduled(self.learning_rate, self.lr_schedule, clock)
         strategy = state.strategy.tell(scores, self.n_top, Descent(self.optimizer), rate, key)
         policy = state.policy.with_weights(strategy.centre)

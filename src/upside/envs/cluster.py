@@ -104,6 +104,9 @@ class _Stepper:
         self._parcel, self._options = parcel, options
         self._groups: dict[int, tuple[Board, LaneGroup, slice]] = {}
 
+    def ready(self) -> None:
+        """Answer, to show that this process lives."""
+
     def open(self, number: int, codec: Codec, lanes: int, rows: range) -> None:
         make, board = resolve(self._parcel.unpack(), self._options).make, Board(codec.spec, lanes)
         assert make is not None
@@ -146,7 +149,16 @@ class Actors:
             _Stepper
         )
         count = max(min(options.workers or paying, lanes), 1)
-        self.steppers = [actor.remote(parcel, opening) for _ in range(count)]
+
+        def living(stepper: Any) -> Any:
+            """Ray goes on placing actors on a dead node until it misses its heartbeats."""
+            try:
+                self.ray.get(stepper.ready.remote())
+            except self.ray.exceptions.RayActorError:
+                return actor.remote(parcel, opening)
+            return stepper
+
+        self.steppers = list(map(living, [actor.remote(parcel, opening) for _ in range(count)]))
         self.pools = itertools.count()
 
     def results(self, pending: list[Any]) -> list[Any]:
