@@ -19,6 +19,7 @@ from upside.memory.off_policy import OffPolicy
 
 _MOST_BYTES = 2**30
 _WIDE, _MANY_LANES = 512, 512
+WIDEST_VECTORS = {"xla_cpu_prefer_vector_width": 512}  # where the processor has them
 
 
 @functools.cache
@@ -41,7 +42,7 @@ def prepare_jax() -> None:
 def loop_options(algorithm: Algorithm[Any], spec: Spec) -> dict[str, Any]:
     """Return the compiler's options for a compiled loop. Few lanes are best left to one thread."""
     few = algorithm.plan(spec).lanes < _MANY_LANES and not spec.images
-    return ONE_THREAD if few and not isinstance(algorithm, OffPolicy) else {}
+    return WIDEST_VECTORS | (ONE_THREAD if few and not isinstance(algorithm, OffPolicy) else {})
 
 
 def choose_device(wish: str, algorithm: Algorithm[Any], spec: Spec, compiled: bool) -> Any:

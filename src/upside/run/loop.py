@@ -23,7 +23,7 @@ from upside.core.protocols import Algorithm, Imitator, Metrics, Policy
 from upside.core.reports import Tally
 from upside.core.seeds import Purpose, SeedStream
 from upside.core.spec import Spec
-from upside.run.backend import loop_options
+from upside.run.backend import WIDEST_VECTORS, loop_options
 from upside.run.interrupts import Gate
 from upside.store.arrays import ArrayFile
 
@@ -57,13 +57,17 @@ def _policy(algorithm: Algorithm[Any], state: Any) -> Policy:
     return algorithm.policy(state)
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+@functools.partial(jax.jit, static_argnums=0)
 def _learn(
     algorithm: Algorithm[Any], seed: Tensor, state: Flat, experience: Any, clock: Clock
 ) -> tuple[Flat, Metrics]:
     key = _key(seed, _LEARN, clock.iteration)
     learned, metrics = _firm(algorithm.learn(state.tree, experience, clock, key))
     return Flat.of(learned), metrics
+
+
+# Only an outermost `jit` takes options, and the compiled loop has its own.
+_learn_alone = jax.jit(_learn, static_argnums=0, donate_argnums=2, compiler_options=WIDEST_VECTORS)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
@@ -234,7 +238,7 @@ class HostLoop(Loop):
 
     def _learn(self, state: Any, experience: Any, clock: Clock, haul: Any) -> tuple[Any, Metrics]:
         start = time.perf_counter()
-        state, metrics = _learn(self.algorithm, self.seed, state, experience, clock)
+        state, metrics = _learn_alone(self.algorithm, self.seed, state, experience, clock)
         jax.block_until_ready(metrics)
         self.phases["learning"] += time.perf_counter() - start
         return state, metrics
