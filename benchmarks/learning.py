@@ -34,6 +34,7 @@ OWN_TARGETS = {
     "InvertedDoublePendulum-v5 --algo udrl-advantage --delay-rewards --until 9100": 9000,
     "Swimmer-v5 --algo udrl-advantage --delay-rewards --steps 2980000 --until 255": 250,
     "SwingUp-v0 --algo wann": 900,
+    "ALE/Breakout-v5 --algo ppo --steps 99000": 1.7,  # random play
 }
 # Budgets stand a little under their round figure, since a run finishes its last iteration.
 DEFAULTS = {
@@ -44,16 +45,17 @@ DEFAULTS = {
     "LunarLander-v3 --algo ppo --steps 999000 --env-kwargs enable_wind=true": 200,
 }
 AUTHORS = "net_arch=64,128,128 conditioning=bilinear normalize=false deterministic=false return_scale=0.015 horizon_scale=0.03 max_return=300 buffer_size=600 warmup_episodes=50 last_few=100 n_envs=20 n_episodes=20 n_updates=150 batch_size=768 learning_rate=8.7e-4"
-TAKE_COVER = "VizdoomTakeCover-v1 --env-kwargs screen_resolution=RES_160X120 --steps 249000"
+LONG_A2C = "n_envs=16 net_arch=128,128 activation=tanh learning_rate=2e-3 gamma=0.997 candidates=6"
 PAPER = {
     f"LunarLander-v3 --algo udrl --steps 10000000 --set {AUTHORS}": 140,
     f"LunarLander-v3 --algo udrl --steps 10000000 --delay-rewards --set {AUTHORS}": 159,
     "LunarLander-v3 --algo udrl-advantage --steps 2000000 --set practice=0": 273,
     "LunarLander-v3 --algo udrl-advantage --steps 3000000 --delay-rewards --set practice=0": 170,
-    "LunarLander-v3 --algo dqn --steps 400000": 273,
+    "LunarLander-v3 --algo dqn --steps 800000 --set n_envs=8 n_steps=3 updates_per_step=0.25 exploration_final_eps=0.03": 273,
     "LunarLander-v3 --algo dqn --steps 500000 --delay-rewards --set gamma=0.997 n_steps=10 updates_per_step=0.125": 170,
-    f"{TAKE_COVER} --algo ppo": 545,
-    f"{TAKE_COVER} --algo udrl --set frame_stack=8 deterministic=false": 414,
+    f"LunarLander-v3 --algo a2c --steps 3300000 --set {LONG_A2C} n_steps=48 gae_lambda=0.95 ent_coef=0.01": 273,
+    f"LunarLander-v3 --algo a2c --steps 3300000 --delay-rewards --set {LONG_A2C} n_steps=128 gae_lambda=0.985 ent_coef=0.004": 170,
+    "VizdoomTakeCover-v1 --algo ppo --env-kwargs screen_resolution=RES_160X120 --steps 249000": 545,
 }
 ZOO_ROWS = {f"{env} --algo {name}": (env, name) for env, rows in ZOO.items() for name in rows}
 TABLES = {
