@@ -9,6 +9,7 @@ Settings were tuned on seeds from 100 up, so those are never reported.
 """
 
 import argparse
+import fnmatch
 import itertools
 import json
 import os
@@ -45,7 +46,7 @@ DEFAULTS = {
     "LunarLander-v3 --algo ppo --steps 999000 --env-kwargs enable_wind=true": 200,
 }
 AUTHORS = "net_arch=64,128,128 conditioning=bilinear normalize=false deterministic=false return_scale=0.015 horizon_scale=0.03 max_return=300 buffer_size=600 warmup_episodes=50 last_few=100 n_envs=20 n_episodes=20 n_updates=150 batch_size=768 learning_rate=8.7e-4"
-LONG_A2C = "n_envs=16 net_arch=128,128 activation=tanh learning_rate=2e-3 gamma=0.997 candidates=6"
+LONG_A2C = "action_repeat=1 n_envs=16 net_arch=128,128 activation=tanh learning_rate=2e-3 gamma=0.997 candidates=6"
 PAPER = {
     f"LunarLander-v3 --algo udrl --steps 10000000 --set {AUTHORS}": 140,
     f"LunarLander-v3 --algo udrl --steps 10000000 --delay-rewards --set {AUTHORS}": 159,
@@ -102,15 +103,14 @@ def row(label, target, results, key="mean", zoo=""):
     scores = np.array([result[key] for result in results])
     middle, digits = results[scores.argsort()[len(scores) // 2]], int(abs(target) < 100)
     short = " **missed**" if not zoo or middle["interval"][1] < target else " (level)"
-    steps, seconds = (max(result[name] for result in results) for name in ("steps", "whole"))
     cells = [
         label,
         f"{target:,}",
         f"{middle[key]:,.{digits}f}{short * (middle[key] < target)}",
         ", ".join(f"{score:,.{digits}f}" for score in scores),
         f"{scores.mean():,.{digits}f} ± {margin(scores):,.{digits}f}",
-        f"{steps:,}",
-        f"{seconds:.0f}",
+        f"{max(result['steps'] for result in results):,}",
+        f"{np.median([result['whole'] for result in results]):.0f}",
         zoo,
     ]
     print("|", " | ".join(cells), "|", flush=True)
@@ -125,9 +125,10 @@ def main():
     parser.add_argument("--peers", type=Path, default=PEERS, help="Where SB3 is installed.")
     given = parser.parse_args()
     os.chdir(ROOT)
-    shipped = {f"{env} --algo {name}" for env, rows in presets().items() for name in rows}
-    if unmeasured := shipped - {" ".join(command.split()[:3]) for command in TABLES["presets"]}:
-        print(f"Presets without a row: {', '.join(sorted(unmeasured))}\n")
+    measured = [" ".join(command.split()[:3]) for table in TABLES.values() for command in table]
+    shipped = [f"{env} --algo {name}" for env, rows in presets().items() for name in rows.keys() - {"all"}]  # fmt: skip
+    if unmeasured := [preset for preset in shipped if not fnmatch.filter(measured, preset)]:
+        print(f"Presets without a row: {', '.join(unmeasured)}\n")
     targets = TABLES[given.table]
     chosen = [command for command in targets if all(word in command for word in given.words)]
     print("| `upside train` | Target | Median | Each seed | Mean | Steps | Seconds | The zoo's steps, seconds |")  # fmt: skip
