@@ -31,6 +31,7 @@ OWN_TARGETS = {
     "CartPole-v1 --algo udrl": 475,
     "LunarLander-v3 --algo reinforce": 200,
     "LunarLander-v3 --algo udrl-advantage": 260,
+    "LunarLander-v3 --algo udrl-advantage --steps 1950000 --delay-rewards": 240,
     "InvertedDoublePendulum-v5 --algo reinforce": 7726,
     "InvertedDoublePendulum-v5 --algo udrl-advantage --delay-rewards --until 9100": 9000,
     "Swimmer-v5 --algo udrl-advantage --delay-rewards --steps 2980000 --until 255": 250,
