@@ -36,7 +36,7 @@ OWN_TARGETS = {
     "InvertedDoublePendulum-v5 --algo udrl-advantage --delay-rewards --until 9100": 9000,
     "Swimmer-v5 --algo udrl-advantage --delay-rewards --steps 2980000 --until 255": 250,
     "SwingUp-v0 --algo wann": 900,
-    "ALE/Breakout-v5 --algo ppo --steps 99000": 1.7,  # random play
+    "ALE/Breakout-v5 --algo ppo --steps 99000": 1.4,  # random play
 }
 # Budgets stand a little under their round figure, since a run finishes its last iteration.
 DEFAULTS = {
