@@ -9,8 +9,8 @@ import psutil
 
 import upside
 from upside.core.reports import Progress
-from upside.run.launch import training
-from upside.run.trainer import Trainer
+from upside.training.launch import training
+from upside.training.trainer import Trainer
 
 
 class Wide(gym.Env):

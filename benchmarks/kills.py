@@ -16,7 +16,7 @@ from pathlib import Path
 
 from commands import on_all_cores, one_core
 
-OFTEN = "from upside.run import checkpoint as c; c._SHORTEST_GAP = c._TRAINING_PER_WRITING = 0"
+OFTEN = "from upside.training import checkpoint as c; c._SHORTEST_GAP = c._TRAINING_PER_WRITING = 0"
 PROGRAM = [sys.executable, "-c", f"{OFTEN}; from upside.cli.main import main; main()"]
 # Steps on the host and on the compiled collector, for a few seconds each.
 CASES = {

@@ -23,7 +23,7 @@ from commands import ROOT, on_all_cores, one_core, timed, upside
 from peers import PEERS, peer_command
 
 from upside.core.reports import margin
-from upside.run.presets import presets
+from upside.training.presets import presets
 
 ZOO = tomllib.loads((ROOT / "benchmarks/sides/zoo.toml").read_text())
 # The presets that the zoo has no row for.

@@ -72,7 +72,7 @@ def lanes():
     from cluster import two_nodes
 
     import upside
-    from upside.run.launch import training
+    from upside.training.launch import training
 
     def rate(count, address):
         options = upside.Options(steps=10**6, ray=address, env_kwargs={"sleep": 0.02})

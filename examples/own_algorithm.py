@@ -22,9 +22,9 @@ class Linear(Memoryless):
     encoder: Encoder
     weights: jax.Array
 
-    def __call__(self, carry, percept, noise):
-        outputs = self.encoder(percept) @ self.weights
-        return carry, best_action(outputs, percept.mask, self.encoder.spec)
+    def __call__(self, carry, time_step, noise):
+        outputs = self.encoder(time_step) @ self.weights
+        return carry, best_action(outputs, time_step.mask, self.encoder.spec)
 
 
 class State(NamedTuple):
@@ -48,7 +48,7 @@ class CrossEntropy(Algorithm):
     def init(self, spec, key):
         draw = Initialiser(key)
         encoder = Encoder(spec, draw, normalize=False)
-        shape = encoder.size, spec.options + spec.dials
+        shape = encoder.size, spec.discrete_values + spec.continuous_dims
         return State(Linear(encoder, jnp.zeros(shape)), draw.normal(self.population, *shape))
 
     def policy(self, state):

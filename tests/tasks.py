@@ -11,14 +11,14 @@ import numpy as np
 from gymnasium import spaces
 
 import upside
+from upside.backend import prepare_jax
 from upside.collect.host import HostCollector
 from upside.core.reports import Progress
 from upside.envs.source import resolve
-from upside.envs.task import Task
-from upside.run.backend import prepare_jax
-from upside.run.launch import training
-from upside.run.loop import HostLoop
-from upside.store.folder import RunFolder
+from upside.storage.folder import RunFolder
+from upside.task.task import Task
+from upside.training.launch import training
+from upside.training.loop import HostLoop
 
 
 def train(env, algorithm="ppo", **options):

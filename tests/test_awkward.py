@@ -15,10 +15,10 @@ import upside
 from upside import algorithms
 from upside.core.codec import Codec
 from upside.envs.probe import _number_scales
-from upside.networks.encoder import Normaliser, blank_percept
-from upside.run.evaluation import task_for
-from upside.run.playing import Ordered, moments
-from upside.shipping.runner import Exported
+from upside.evaluation.playing import Commanded, moments
+from upside.evaluation.saved import task_for
+from upside.exporting.runner import Exported
+from upside.networks.encoder import Normaliser, blank_time_step
 
 # benchmarks/awkward.py trains them all on three seeds, with the slow ChannelsFirst.
 LEARNABLE = [
@@ -103,7 +103,10 @@ def test_every_algorithm_acts_legally_and_the_same_after_saving_and_export(name)
     )
     assert upside.export("run", "agent.onnx", make) >= 600
     with task_for(agent, make, upside.Options()) as task:
-        players = Ordered(agent, command), Exported(Path("agent.onnx").read_bytes(), agent, command)
+        players = (
+            Commanded(agent, command),
+            Exported(Path("agent.onnx").read_bytes(), agent, command),
+        )
         ours, theirs = (
             [m.finished.total for m in moments(task, p, np.arange(8)) if m.finished]
             for p in players
@@ -213,6 +216,6 @@ def test_the_far_tail_of_a_bump_is_not_taken_for_its_scale():
 def test_only_zeros_and_ones_are_spared_the_full_standardising():
     spec = Codec(spaces.Box(-1, 1, (2,)), spaces.Discrete(2)).spec
     rare = (np.arange(100) < 4)[:, None, None] * np.array([1, 0.5], np.float32)
-    percept = blank_percept(spec)._replace(vector=rare)
-    numbers, *_ = Normaliser.empty(spec).observe(percept, np.ones((100, 1), bool))(percept)
+    time_step = blank_time_step(spec)._replace(vector=rare)
+    numbers, *_ = Normaliser.empty(spec).observe(time_step, np.ones((100, 1), bool))(time_step)
     np.testing.assert_allclose(numbers[0].ravel(), [0.96 / 0.5, 24**0.5], rtol=1e-3)

@@ -61,8 +61,10 @@ nested = st.recursive(
 @given(nested, st.sampled_from([0.0, 1.0, 50.0, 1e30]))
 def test_every_decoded_action_is_in_its_space(space, reach):
     codec, rng = ActionCodec(space), np.random.default_rng(0)
-    encoded = np.stack([codec.sample(np.ones(sum(codec.choices), bool), rng) for _ in range(5)])
-    encoded[:, len(codec.choices) :] *= reach
+    encoded = np.stack(
+        [codec.sample(np.ones(sum(codec.discrete_sizes), bool), rng) for _ in range(5)]
+    )
+    encoded[:, len(codec.discrete_sizes) :] *= reach
     assert all(space.contains(action) for action in codec.members(encoded))
 
 

@@ -30,13 +30,13 @@ def test_both_collectors_give_the_same_experience(env, algorithm, options):
         lanes = compiled.start(loop.plan, policy, loop.stream)
         collect = jax.jit(functools.partial(compiled.collect, loop.plan))
         for iteration in range(3):
-            lanes, theirs, haul = collect(lanes, policy, loop.stream, iteration)
+            lanes, theirs, stats = collect(lanes, policy, loop.stream, iteration)
             ours, tally = next_experience(loop, iteration), Tally().add(loop.collector.finished)
             if not isinstance(ours, Trajectory):
                 theirs = theirs._replace(returns=theirs.returns - theirs.returns.mean())
             assert_same(ours, theirs, 1e-4)
             assert tally.episodes > 0
-            assert_same((tally.episodes, tally.returns, tally.lengths), tuple(haul.tally), 1e-5)
+            assert_same((tally.episodes, tally.returns, tally.lengths), tuple(stats.tally), 1e-5)
 
 
 @pytest.mark.parametrize("algorithm", [upside.PPO(n_envs=5, n_epochs=1), upside.ES(n_envs=5)])
@@ -61,13 +61,13 @@ def test_a_seed_fixes_the_run_and_evaluating_changes_nothing():
 def check_counter_steps(steps):
     """Every transition of `Counter` can be worked out from its first observation."""
     steps = jax.tree.map(lambda array: array[steps.valid], steps)
-    step, length = steps.percept.vector.T
-    np.testing.assert_array_equal(steps.percept.elapsed, step)
-    np.testing.assert_array_equal(steps.next_percept.vector.T, [step + 1, length])
+    step, length = steps.time_step.vector.T
+    np.testing.assert_array_equal(steps.time_step.elapsed, step)
+    np.testing.assert_array_equal(steps.next_time_step.vector.T, [step + 1, length])
     np.testing.assert_array_equal(steps.reward, step + 1)
     np.testing.assert_array_equal(steps.terminated, (step + 1 == length) & (length % 2 == 1))
     np.testing.assert_array_equal(steps.truncated, (step + 1 == length) & (length % 2 == 0))
-    np.testing.assert_array_equal(steps.next_percept.mask.argmin(1), (step + 1) % 3)
+    np.testing.assert_array_equal(steps.next_time_step.mask.argmin(1), (step + 1) % 3)
     return steps
 
 
@@ -117,7 +117,7 @@ def test_an_async_vector_environment_and_its_mask_method():
 def test_delayed_rewards_come_at_the_end_which_is_a_true_one():
     with host_loop(Counter, upside.A2C(n_steps=30), delay_rewards=True) as loop:
         window = next_experience(loop)
-    step, length = np.moveaxis(window.next_percept.vector, -1, 0)
+    step, length = np.moveaxis(window.next_time_step.vector, -1, 0)
     np.testing.assert_array_equal(window.reward, (step == length) * length * (length + 1) / 2)
     np.testing.assert_array_equal(window.terminated, step == length)
     assert not window.truncated.any()
@@ -140,7 +140,7 @@ def test_a_compiled_environment_stops_at_its_first_bad_number(name):
 def test_a_vector_lane_that_we_cut_starts_afresh(mode):
     with host_loop(vector(mode), upside.A2C(n_envs=3, n_steps=60), max_episode_steps=3) as loop:
         window = next_experience(loop)
-    assert window.next_percept.vector[window.valid][:, 0].max() == 3
+    assert window.next_time_step.vector[window.valid][:, 0].max() == 3
 
 
 def test_a_compiled_environment_is_scored_with_its_repeats_and_stacks():

@@ -12,7 +12,7 @@ from tasks import train
 import upside
 from upside.envs.compiled.classic import STAND_INS, stand_in
 from upside.envs.compiled.swing_up import SwingUp
-from upside.run.launch import training
+from upside.training.launch import training
 
 each_task = pytest.mark.parametrize("name", STAND_INS)
 REACH = {

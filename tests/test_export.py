@@ -15,9 +15,9 @@ from tasks import Constant, Counter, train
 import upside
 from upside.core.images import ImageFormat
 from upside.core.protocols import Perception
+from upside.exporting.graph import Graph
+from upside.exporting.rules import RULES
 from upside.maths.distributions import normal_noise
-from upside.shipping.graph import Graph
-from upside.shipping.rules import RULES
 
 X = np.random.default_rng(0).uniform(1e-6, 1 - 1e-6, (2, 4, 6)).astype(np.float32)
 KEY = jax.random.key(0)

@@ -10,7 +10,7 @@ from tasks import assert_same
 from test_awkward import Everything
 
 import upside
-from upside.store.folder import RunFolder
+from upside.storage.folder import RunFolder
 
 FORMAT_1 = Path(__file__).with_name("format_1")
 EXPECTED = json.loads((FORMAT_1 / "actions.json").read_text())

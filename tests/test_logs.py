@@ -19,8 +19,8 @@ from upside.cli.main import run
 from upside.core.actions import ActionCodec
 from upside.core.codec import Codec
 from upside.core.protocols import Perception
-from upside.logs.experience import experience_of
-from upside.logs.opening import open_logs
+from upside.datasets.experience import experience_of
+from upside.datasets.opening import open_logs
 
 CLEAN = """episode,step,obs_0,obs_1,action,reward,terminated,share
 a,0,0,0.25,1,1200.5,0,1
@@ -42,14 +42,14 @@ def from_csv(text):
 
 def test_a_csv_gives_these_transitions():
     steps = from_csv(CLEAN)
-    assert steps.percept.vector[:, 0].tolist() == [[0, 0.25], [1, 0.5], [0, 0.75]]
-    assert steps.next_percept.vector[2, 0].tolist() == [1, 0.125]
+    assert steps.time_step.vector[:, 0].tolist() == [[0, 0.25], [1, 0.5], [0, 0.75]]
+    assert steps.next_time_step.vector[2, 0].tolist() == [1, 0.125]
     assert steps.action.ravel().tolist() == [1, 0, 1]
     assert steps.reward.ravel().tolist() == [1200.5, -2.25, 1]
     assert steps.terminated.ravel().tolist() == [False, True, False]
     assert steps.truncated.ravel().tolist() == [False, False, True]
-    assert steps.percept.figures.ravel().tolist() == [0, 1, 0]
-    assert steps.next_percept.figures.ravel().tolist() == [1, 0.5, 1]
+    assert steps.time_step.info_metrics.ravel().tolist() == [0, 1, 0]
+    assert steps.next_time_step.figures.ravel().tolist() == [1, 0.5, 1]
 
 
 _HEADER, *_ROWS = CLEAN.splitlines(keepends=True)
@@ -138,10 +138,10 @@ def test_recorded_episodes_open_in_minari_with_exact_pixels_and_masks():
     assert [episode.rewards.sum() for episode in episodes] == result.returns.tolist()
     steps = experience("logs", make(), origin=(1e12,), perception=Perception(), unit=(1.0,))
     assert_same(
-        steps.percept.images[0][:, 0],
+        steps.time_step.images[0][:, 0],
         np.array([each["picture"].transpose(1, 2, 0) for each in seen]),
     )
-    assert (steps.percept.mask[:, 0, :6].argmax(-1) == steps.action[:, 0, 0]).all()
+    assert (steps.time_step.mask[:, 0, :6].argmax(-1) == steps.action[:, 0, 0]).all()
     with pytest.raises(upside.UsageError, match="not an empty folder"):
         upside.record(make, rule, "logs")
 
@@ -159,7 +159,7 @@ def test_a_dataset_from_minaris_own_collector_is_read_and_checked(monkeypatch):
     env.create_dataset("taxi/test-v0", algorithm_name="counting")
     steps = experience("taxi/test-v0", env)
     assert steps.reward.ravel().tolist() == rewards
-    assert steps.truncated.sum() == 3 and not steps.percept.mask.all()
+    assert steps.truncated.sum() == 3 and not steps.time_step.mask.all()
 
     with h5py.File("store/taxi/test-v0/data/main_data.hdf5", "a") as file:
         file["episode_1/observations"].resize((5,))

@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 from tasks import Counter, host_loop, next_experience
 
 import upside
-from upside.collect.trail import Trail
+from upside.buffers.episodes import PAGE, EpisodeStore
+from upside.buffers.priorities import Priorities
+from upside.buffers.replay import Replay
+from upside.collect.action_log import ActionLog
 from upside.core.codec import Codec
 from upside.core.protocols import Perception
-from upside.memory.episodes import PAGE, EpisodeStore
-from upside.memory.priorities import Priorities
-from upside.memory.replay import Replay
-from upside.run.footprint import state_bytes
-from upside.run.loop import _learn
+from upside.training.footprint import state_bytes
+from upside.training.loop import _learn
 
 seeds = st.integers(0, 2**31 - 1)
 
@@ -54,7 +54,7 @@ def test_n_step_batches_equal_a_plain_loop_across_wraps_and_gaps(seed, n_steps, 
         replay = Replay.empty(spec, size=60, lanes=2, window=6)
         for _ in range(12):
             if rng.random() >= 0.8:  # abandon the open episodes at times
-                loop.collector.trail = Trail.blank(loop.collector.trail.numbers)
+                loop.collector.action_log = ActionLog.blank(loop.collector.action_log.numbers)
             window = next_experience(loop)
             labels = len(steps) + np.arange(12).reshape(2, 6).T  # as actions, they identify steps
             window = window._replace(action=labels[..., None].astype(np.float32))
@@ -73,15 +73,17 @@ def test_n_step_batches_equal_a_plain_loop_across_wraps_and_gaps(seed, n_steps, 
         reward, discount = step.reward, 0.5
         for _ in range(n_steps - 1):
             after = following(int(step.action[0]))
-            if after is None or after.percept.elapsed == 0:
+            if after is None or after.time_step.elapsed == 0:
                 break
             step, reward, discount = after, reward + discount * after.reward, discount / 2
         assert batch.reward[row] == reward
         assert batch.discount[row] == (0 if step.terminated else discount)
-        np.testing.assert_array_equal(batch.percept.vector[row], first.percept.vector)
+        np.testing.assert_array_equal(batch.time_step.vector[row], first.time_step.vector)
         if not step.terminated:
-            np.testing.assert_array_equal(batch.next_percept.vector[row], step.next_percept.vector)
-            np.testing.assert_array_equal(batch.next_percept.mask[row], step.next_percept.mask)
+            np.testing.assert_array_equal(
+                batch.next_time_step.vector[row], step.next_time_step.vector
+            )
+            np.testing.assert_array_equal(batch.next_time_step.mask[row], step.next_time_step.mask)
 
 
 @given(seeds)

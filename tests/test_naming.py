@@ -14,7 +14,7 @@ import upside
 from upside.core.options import EnvOptions
 from upside.core.protocols import Perception
 from upside.envs.source import resolve
-from upside.envs.task import Task
+from upside.task.task import Task
 
 FILE = """
 import gymnasium as gym

@@ -12,7 +12,7 @@ from tasks import train
 
 import upside
 from upside.core.codec import Codec
-from upside.core.experience import Clock, Percept, Trajectory
+from upside.core.experience import Clock, TimeStep, Trajectory
 from upside.maths.moments import Moments
 from upside.networks.layers import replace
 
@@ -28,7 +28,7 @@ def episodes(states, actions, rewards, options):
     """Build a trajectory from a row for each episode. A state of −1 is padding."""
     states, actions, rewards = (np.array(rows, np.float32).T for rows in (states, actions, rewards))
     valid = states >= 0
-    percept = Percept(
+    time_step = TimeStep(
         states[..., None],
         (),
         np.ones((*valid.shape, options), bool),
@@ -37,14 +37,14 @@ def episodes(states, actions, rewards, options):
     )
     last = valid & (valid.cumsum(0) == valid.sum(0))
     return Trajectory(
-        percept,
+        time_step,
         np.zeros((*valid.shape, 0), np.float32),
         actions[..., None],
         rewards,
         last,
         last & False,
         valid,
-        percept,
+        time_step,
     )
 
 

@@ -31,11 +31,11 @@ import upside
 from upside.cli.main import run as run_command
 from upside.core.experience import Clock
 from upside.core.reports import Note
-from upside.run import checkpoint, launch
-from upside.run.checkpoint import Standing
-from upside.run.loop import Loop
-from upside.run.selection import fell_from_peak, nominate
-from upside.store.folder import RunFolder
+from upside.evaluation.selection import fell_from_peak, nominate
+from upside.storage.folder import RunFolder
+from upside.training import checkpoint, launch
+from upside.training.checkpoint import TrainerState
+from upside.training.loop import Loop
 
 STEPS = 4000
 
@@ -216,12 +216,12 @@ def test_steps_are_counted_past_two_to_the_31(compiled, monkeypatch):
 
 
 def test_the_policy_of_the_peak_is_kept_and_contends_after_a_fall():
-    standing = Standing(budget=1000)
+    trainer_state = TrainerState(budget=1000)
     for step, score in enumerate([1, 3, 5, 7, 9, 9, 9, 9, 9, 10, 9, 9, 2, 2], 1):
-        assert not fell_from_peak(standing) or step > 11
-        standing.rows.append({"steps": step, "episodes": 32, "return": score})
-        nominate(standing, f"policy {step}", wanted=0)
-    assert fell_from_peak(standing) and standing.policies == {"10": "policy 10"}
+        assert not fell_from_peak(trainer_state) or step > 11
+        trainer_state.rows.append({"steps": step, "episodes": 32, "return": score})
+        nominate(trainer_state, f"policy {step}", wanted=0)
+    assert fell_from_peak(trainer_state) and trainer_state.policies == {"10": "policy 10"}
 
 
 @pytest.mark.parametrize(
@@ -236,7 +236,9 @@ def test_the_policy_of_the_peak_is_kept_and_contends_after_a_fall():
 )
 def test_a_killed_run_equals_its_unbroken_twin(arguments, stops):
     """benchmarks/kills.py does this a hundred times, for every algorithm."""
-    often = "from upside.run import checkpoint as c; c._SHORTEST_GAP = c._TRAINING_PER_WRITING = 0"
+    often = (
+        "from upside.training import checkpoint as c; c._SHORTEST_GAP = c._TRAINING_PER_WRITING = 0"
+    )
     program = [sys.executable, "-c", f"{often}; from upside.cli.main import main; main()"]
     variables = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
     command = ["train", *arguments.split(), "--eval-episodes", "4", "--out"]

@@ -17,9 +17,9 @@ from upside.cli.main import run
 from upside.core.codec import Codec
 from upside.core.options import Options
 from upside.envs.source import Source
-from upside.run.presets import choose
 from upside.study.plan import entrants, run_folder
 from upside.study.spaces import SPACES
+from upside.training.presets import choose
 
 SLY = "=<b>$x$</b>"
 

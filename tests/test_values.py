@@ -8,7 +8,7 @@ import pytest
 from tasks import Constant, finish, host_loop, next_experience
 
 import upside
-from upside.run.loop import _learn
+from upside.training.loop import _learn
 
 REPLAY = {
     "gamma": 0.9,
@@ -38,14 +38,14 @@ ALGORITHMS = {
 
 
 def value(name, state, window):
-    percept = jax.tree.map(lambda array: array[0, 0], window.percept)
+    time_step = jax.tree.map(lambda array: array[0, 0], window.time_step)
     if "dqn" in name:
-        return state.learner.online(percept).max() * state.scale.unit
+        return state.learner.online(time_step).max() * state.scale.unit
     if name == "sac":
         critics = state.learner.critics
-        return critics(critics.encoder(percept), window.action[0, 0]).min() * state.scale.unit
+        return critics(critics.encoder(time_step), window.action[0, 0]).min() * state.scale.unit
     networks = getattr(state, "networks", state)
-    return networks.critic(networks.actor.encoder(percept))
+    return networks.critic(networks.actor.encoder(time_step))
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
@@ -86,7 +86,7 @@ def test_dqn_ignores_an_illegal_next_action():
         lambda array: np.array([2.0, 7.0]) if array.shape == shape else 0 * array, state.learner
     )
     for mask, best in (([True, True], 7), ([True, False], 2)):
-        masked = batch._replace(next_percept=batch.next_percept._replace(mask=np.array([mask])))
+        masked = batch._replace(next_time_step=batch.next_time_step._replace(mask=np.array([mask])))
         assert loop.algorithm.targets(learner, masked, state.scale)[0] == pytest.approx(
             1 + 0.9 * best, rel=1e-4
         )

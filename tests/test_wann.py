@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from upside.core.codec import Codec
-from upside.networks.encoder import Encoder, blank_percept
+from upside.networks.encoder import Encoder, blank_time_step
 from upside.networks.layers import Initialiser
 from upside.networks.topology import ACTIVATIONS, Genome, GraphPolicy, activate
-from upside.store.drawing import draw_network
+from upside.storage.drawing import draw_network
 
 CODEC = Codec(spaces.Dict({"<b>&": spaces.Box(-1, 1, (2,))}), spaces.Box(-1, 1, (2,)))
 HIDDEN, FIRST = 6, 3
@@ -75,9 +75,9 @@ def test_the_policy_equals_a_recursive_evaluation(seed):
             else PLAIN[ACTIVATIONS[genome.activations[node]]](incoming(node))
         )
 
-    percept = blank_percept(CODEC.spec)._replace(vector=jnp.array(inputs[:2]))
+    time_step = blank_time_step(CODEC.spec)._replace(vector=jnp.array(inputs[:2]))
     _, action = jax.jit(GraphPolicy.__call__)(
-        GraphPolicy.of(ENCODER, genome, 0.7), None, percept, None
+        GraphPolicy.of(ENCODER, genome, 0.7), None, time_step, None
     )
     np.testing.assert_allclose(action, [incoming(HIDDEN), incoming(HIDDEN + 1)], atol=1e-4)
 

@@ -10,7 +10,7 @@ import pytest
 from tasks import Constant, train
 
 import upside
-from upside.run.launch import training
+from upside.training.launch import training
 
 LENGTH = 5
 
@@ -33,7 +33,7 @@ class Fails(Constant):
 
 def workers_of(process):
     return [
-        child for child in process.children() if "upside.envs.worker" in " ".join(child.cmdline())
+        child for child in process.children() if "upside.workers.main" in " ".join(child.cmdline())
     ]
 
 

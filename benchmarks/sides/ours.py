@@ -9,15 +9,15 @@ import jax
 import numpy as np
 
 import upside
+from upside.backend import prepare_jax
 from upside.collect.compiled import CompiledCollector
 from upside.collect.host import HostCollector
 from upside.core.codec import Codec
 from upside.core.experience import Clock
 from upside.core.reports import Progress
 from upside.envs.compiled.classic import Pendulum
-from upside.run.backend import prepare_jax
-from upside.run.launch import training
-from upside.run.loop import CompiledLoop
+from upside.training.launch import training
+from upside.training.loop import CompiledLoop
 
 PLAIN = "lr_schedule=constant"
 REPLAY = f"{PLAIN} n_envs=1 updates_per_step=1 n_steps=1 activation=relu learning_starts=100"

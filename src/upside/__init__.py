@@ -7,6 +7,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from upside.agent import Agent as Agent
+    from upside.agent import load as load
     from upside.algorithms.a2c import A2C as A2C
     from upside.algorithms.dqn import DQN as DQN
     from upside.algorithms.es import ES as ES
@@ -34,8 +36,6 @@ if TYPE_CHECKING:
     from upside.core.protocols import Outcome as Outcome
     from upside.core.reports import Evaluation as Evaluation
     from upside.core.reports import Sweep as Sweep
-    from upside.run.agent import Agent as Agent
-    from upside.run.agent import load as load
     from upside.studies import compare as compare
     from upside.studies import resume_study as resume_study
     from upside.studies import tune as tune
@@ -58,7 +58,7 @@ _MODULES = {
     "core.options": ["EvaluationOptions", "Options"],
     "core.protocols": ["Env", "Outcome"],
     "core.reports": ["Evaluation", "Sweep"],
-    "run.agent": ["Agent", "load"],
+    "agent": ["Agent", "load"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOMES)

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
+from upside.agent import Agent, load
 from upside.core.errors import UsageError, import_extra
 from upside.core.options import (
     EnvOptions,
@@ -20,17 +21,16 @@ from upside.core.options import (
 )
 from upside.core.protocols import Algorithm, Perception
 from upside.core.reports import Evaluation, Finished, Report, Sweep
+from upside.datasets.minari_files import check_writable
 from upside.envs.source import load_object, resolve
-from upside.envs.task import Task
-from upside.logs.minari_files import check_writable
+from upside.evaluation import recording, saved, watching
+from upside.evaluation.playing import Commanded, Rule
 from upside.report.text import verdict_text
 from upside.report.views import View, best_view
-from upside.run import evaluation, recording, watching
-from upside.run.agent import Agent, load
-from upside.run.launch import resuming, training
-from upside.run.playing import Ordered, Rule
-from upside.store.files import output_file, write_bytes
-from upside.store.folder import is_study
+from upside.storage.files import output_file, write_bytes
+from upside.storage.folder import is_study
+from upside.task.task import Task
+from upside.training.launch import resuming, training
 
 Place = str | os.PathLike[str]
 
@@ -140,7 +140,7 @@ def evaluate(agent: Agent | Place, env: Any = None, **options: Any) -> Evaluatio
             `desired`, `horizon`, `deterministic`, `env_kwargs` and others.
     """
     chosen = EvaluationOptions(**options)
-    return evaluation.evaluations(_agent(agent), env, chosen, [chosen])[0]
+    return saved.evaluations(_agent(agent), env, chosen, [chosen])[0]
 
 
 def sweep(
@@ -155,7 +155,7 @@ def sweep(
 
     By default the values that are `asked` run across the range that it has seen.
     """
-    return evaluation.sweep(_agent(agent), env, EvaluationOptions(**options), of, asked)
+    return saved.sweep(_agent(agent), env, EvaluationOptions(**options), of, asked)
 
 
 def record(
@@ -180,9 +180,9 @@ def record(
         policy = load_object(policy)
     if not callable(policy):
         agent = _agent(policy)
-        with evaluation.task_for(agent, env, chosen) as task:
+        with saved.task_for(agent, env, chosen) as task:
             return recording.record(
-                task, Ordered(agent, chosen), agent.algorithm.name, folder, chosen
+                task, Commanded(agent, chosen), agent.algorithm.name, folder, chosen
             )
     if env is None or not chosen.is_empty:
         raise UsageError("a function needs an environment to play in, and takes no commands")
@@ -207,11 +207,11 @@ def export(agent: Agent | Place, onnx: Place, env: Any = None, **options: Any) -
     """
     for package in ("onnx", "onnxruntime"):
         import_extra(package, "onnx", "Export")
-    from upside.shipping.model import build_model
-    from upside.shipping.runner import check_model
+    from upside.exporting.model import build_model
+    from upside.exporting.runner import check_model
 
     agent, path = _agent(agent), output_file(onnx, ".onnx")
-    with evaluation.task_for(agent, env, EnvOptions(**options)) as task:
+    with saved.task_for(agent, env, EnvOptions(**options)) as task:
         data = build_model(agent).SerializeToString()
         steps = check_model(data, agent, task)
     write_bytes(path, data)

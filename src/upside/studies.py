@@ -15,7 +15,7 @@ from upside.envs.source import resolve
 from upside.report.results import Study
 from upside.report.text import printable
 from upside.report.views import Lines
-from upside.store.folder import unused_folder
+from upside.storage.folder import unused_folder
 from upside.study import comparison, reporting, tuning
 from upside.study.comparison import Say, Setting
 from upside.study.plan import Entrant, Entrants, read_study

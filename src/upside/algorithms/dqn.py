@@ -15,17 +15,17 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
+from upside.buffers.off_policy import OffPolicy, ValueScale
+from upside.buffers.priorities import Priorities
+from upside.buffers.replay import Batch, Replay
 from upside.core.errors import UsageError
-from upside.core.experience import Clock, Percept, Steps, Trajectory
+from upside.core.experience import Clock, Steps, TimeStep, Trajectory
 from upside.core.protocols import Activation, Metrics
 from upside.core.settings import setting
 from upside.core.spec import Spec
 from upside.maths.descent import Descent, falling, scheduled, towards
 from upside.maths.distributions import option_table, pick, random_action
 from upside.maths.moments import masked_mean
-from upside.memory.off_policy import OffPolicy, ValueScale
-from upside.memory.priorities import Priorities
-from upside.memory.replay import Batch, Replay
 from upside.networks.encoder import Encoder
 from upside.networks.layers import MLP, Initialiser, Memoryless, replace
 
@@ -43,15 +43,15 @@ class QNetwork(eqx.Module):
     def __init__(self, settings: DQN, spec: Spec, draw: Initialiser) -> None:
         self.encoder = Encoder(spec, draw, settings.normalize, settings.encoder)
         self.dueling, self.spec = settings.dueling, spec
-        widths = (self.encoder.size, *settings.net_arch, spec.options + self.dueling)
+        widths = (self.encoder.size, *settings.net_arch, spec.discrete_values + self.dueling)
         self.head = MLP(widths, settings.activation, draw, last_gain=0.01)
 
-    def __call__(self, percept: Percept) -> Float[Array, "*batch choices widest"]:
-        values = self.head(self.encoder(percept))
+    def __call__(self, time_step: TimeStep) -> Float[Array, "*batch choices widest"]:
+        values = self.head(self.encoder(time_step))
         if self.dueling:
             advantages, state_value = values[..., :-1], values[..., -1:]
             values = state_value + advantages - advantages.mean(-1, keepdims=True)
-        return option_table(values, percept.mask, self.spec)
+        return option_table(values, time_step.mask, self.spec)
 
 
 class EpsilonGreedy(Memoryless):
@@ -60,10 +60,10 @@ class EpsilonGreedy(Memoryless):
     network: QNetwork
     epsilon: Array
 
-    def __call__(self, carry: Array, percept: Percept, noise: Array) -> tuple[Array, Array]:
-        anything = random_action(self.network.spec, percept.mask, noise)
+    def __call__(self, carry: Array, time_step: TimeStep, noise: Array) -> tuple[Array, Array]:
+        anything = random_action(self.network.spec, time_step.mask, noise)
         return carry, jnp.where(
-            noise[-1] < self.epsilon, anything, self.network(percept).argmax(-1)
+            noise[-1] < self.epsilon, anything, self.network(time_step).argmax(-1)
         )
 
 
@@ -113,8 +113,8 @@ class DQN(OffPolicy[State]):
         return Descent("adam", self.max_grad_norm)
 
     def plan(self, spec: Spec) -> Steps:
-        if spec.dials:
-            fitting = "ppo or es" if spec.choices else "sac, ppo or es"
+        if spec.continuous_dims:
+            fitting = "ppo or es" if spec.discrete_sizes else "sac, ppo or es"
             raise UsageError(
                 f"dqn needs discrete actions, and this space has a Box. Use {fitting}."
             )
@@ -148,14 +148,14 @@ class DQN(OffPolicy[State]):
 
     def targets(self, learner: Learner, batch: Batch, scale: ValueScale) -> Array:
         """Return r + γⁿ Q_target(s′, a′), for the best legal a′."""
-        values = learner.target(batch.next_percept)
-        best = (learner.online(batch.next_percept) if self.double else values).argmax(-1)
+        values = learner.target(batch.next_time_step)
+        best = (learner.online(batch.next_time_step) if self.double else values).argmax(-1)
         return scale.target(batch, scale.attainable(pick(values, best).mean(-1), self.gamma))
 
     def loss(
         self, online: QNetwork, batch: Batch, targets: Array, weights: Array
     ) -> tuple[Array, Any]:
-        values = pick(online(batch.percept), batch.action).mean(-1)
+        values = pick(online(batch.time_step), batch.action).mean(-1)
         errors = jnp.where(batch.valid, values - targets, 0)
         return (weights * errors**2).mean(), (errors, masked_mean(values, batch.valid))
 
@@ -167,7 +167,7 @@ class DQN(OffPolicy[State]):
         replay, slots = state.replay.add(window)
         scale = state.scale.observe(window)
         online, target = (
-            replace(each, encoder=each.encoder.observe(window.percept, window.valid))
+            replace(each, encoder=each.encoder.observe(window.time_step, window.valid))
             for each in (online, target)
         )
         if priorities is not None:

@@ -14,7 +14,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from upside.core.errors import UsageError
-from upside.core.experience import Clock, Percept, Results, Scores
+from upside.core.experience import Clock, Results, Scores, TimeStep
 from upside.core.protocols import Metrics, NeuralAlgorithm
 from upside.core.settings import setting
 from upside.core.spec import Spec
@@ -31,8 +31,10 @@ class DirectPolicy(Memoryless):
     encoder: Encoder
     head: MLP
 
-    def __call__(self, carry: Array, percept: Percept, noise: Array) -> tuple[Array, Array]:
-        return carry, best_action(self.head(self.encoder(percept)), percept.mask, self.encoder.spec)
+    def __call__(self, carry: Array, time_step: TimeStep, noise: Array) -> tuple[Array, Array]:
+        return carry, best_action(
+            self.head(self.encoder(time_step)), time_step.mask, self.encoder.spec
+        )
 
     def weights(self) -> Array:
         """Return all that evolves, as one vector. The normaliser does not."""
@@ -82,7 +84,7 @@ class ES(NeuralAlgorithm[State]):
     def init(self, spec: Spec, key: Array) -> State:
         draw = Initialiser(key)
         encoder = Encoder(spec, draw, self.normalize, self.encoder)
-        widths = (encoder.size, *self.net_arch, spec.options + spec.dials)
+        widths = (encoder.size, *self.net_arch, spec.discrete_values + spec.continuous_dims)
         policy = DirectPolicy(encoder, MLP(widths, self.activation, draw, last_gain=0.0))
         descent = Descent(self.optimizer)
         return State(policy, Strategy.around(policy.weights(), self.n_delta, descent, draw.key()))

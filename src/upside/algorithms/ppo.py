@@ -141,7 +141,7 @@ class PPO(ActorSettings[State], Imitator[State]):
         epochs = -(-self.log_updates(steps, self.batch_size) // batches)
 
         def one_round(state: State, number: Array) -> tuple[State, Metrics]:
-            window = logs._replace(carry=state.networks.actor.carries(logs.percept))
+            window = logs._replace(carry=state.networks.actor.carries(logs.time_step))
             before = state.networks.appraise(window, self.gamma, gae_lambda=0.98)
             rate, round_key = _CLONING_RATE * 0.6**number, jax.random.fold_in(key, number)
             state, metrics = self.fit(

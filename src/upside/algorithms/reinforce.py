@@ -71,7 +71,7 @@ class REINFORCE(ActorSettings[State], Episodic[State]):
         """Return the credit of each step."""
         # A baseline that the user chose is in the environment's own units.
         own_units = self.baseline in ("constant", "none")
-        rewards = episodes.next_percept.reward if own_units else episodes.reward
+        rewards = episodes.next_time_step.reward if own_units else episodes.reward
         rewards = jnp.where(episodes.valid, rewards, 0)
         if self.credit == "episode":
             return jnp.broadcast_to(rewards.sum(0), rewards.shape)
@@ -79,8 +79,8 @@ class REINFORCE(ActorSettings[State], Episodic[State]):
             # The critic stands in for the rewards that a time limit cut off.
             where = episodes.valid.sum(0) - 1, jnp.arange(rewards.shape[1])
             last = take(episodes, *where)
-            carry, _ = state.actor.perceive(last.carry, last.percept)
-            beyond = state.critic(state.actor.perceive(carry, last.next_percept)[1])
+            carry, _ = state.actor.perceive(last.carry, last.time_step)
+            beyond = state.critic(state.actor.perceive(carry, last.next_time_step)[1])
             rewards = rewards.at[where].add(jnp.where(last.truncated, self.gamma * beyond, 0))
         return reward_to_go(rewards, ~episodes.valid, self.gamma)
 
@@ -96,8 +96,8 @@ class REINFORCE(ActorSettings[State], Episodic[State]):
         self, actor: Actor, state: State, steps: Trajectory, credit: Array, scale: Any
     ) -> tuple[Array, tuple[Array, Array]]:
         """Return the weighted cross-entropy of the actions taken, with features and entropy."""
-        features = actor.perceive_sequences(steps.carry, steps.percept)
-        distribution = actor.distribution(features, steps.percept.mask)
+        features = actor.perceive_sequences(steps.carry, steps.time_step)
+        distribution = actor.distribution(features, steps.time_step.mask)
         weight = (credit - self.baselines(state, features)) / scale
         entropy = distribution.entropy()
         objective = weight * distribution.log_prob(steps.action) + self.ent_coef * entropy

@@ -12,16 +12,16 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
+from upside.buffers.off_policy import OffPolicy, ValueScale
+from upside.buffers.replay import Batch, Replay
 from upside.core.errors import UsageError
-from upside.core.experience import Clock, Percept, Steps, Trajectory
+from upside.core.experience import Clock, Steps, TimeStep, Trajectory
 from upside.core.protocols import CANDIDATES, Activation, Metrics
 from upside.core.settings import setting
 from upside.core.spec import Spec
 from upside.maths.descent import Descent, falling, scheduled, towards
 from upside.maths.distributions import normal_noise, random_action, squashed_normal
 from upside.maths.moments import masked_mean
-from upside.memory.off_policy import OffPolicy, ValueScale
-from upside.memory.replay import Batch, Replay
 from upside.networks.encoder import Encoder
 from upside.networks.layers import MLP, Initialiser, Memoryless, replace
 
@@ -36,11 +36,11 @@ class SquashedPolicy(Memoryless):
     warming_up: Array
     spec: Spec = eqx.field(static=True)
 
-    def __call__(self, carry: Array, percept: Percept, noise: Array) -> tuple[Array, Array]:
-        outputs = self.head(self.encoder(percept))
+    def __call__(self, carry: Array, time_step: TimeStep, noise: Array) -> tuple[Array, Array]:
+        outputs = self.head(self.encoder(time_step))
         action, _ = squashed_normal(outputs, normal_noise(noise[:-1]), self.spec)
         return carry, jnp.where(
-            self.warming_up, random_action(self.spec, percept.mask, noise), action
+            self.warming_up, random_action(self.spec, time_step.mask, noise), action
         )
 
 
@@ -98,8 +98,8 @@ class SAC(OffPolicy[State]):
     )
 
     def plan(self, spec: Spec) -> Steps:
-        if spec.choices:
-            fitting = "ppo or es" if spec.dials else "dqn, ppo or es"
+        if spec.discrete_sizes:
+            fitting = "ppo or es" if spec.continuous_dims else "dqn, ppo or es"
             raise UsageError(
                 f"sac needs Box actions, and this space has discrete ones. Use {fitting}."
             )
@@ -112,8 +112,10 @@ class SAC(OffPolicy[State]):
         def network(inputs: int, outputs: int) -> MLP:
             return MLP((inputs, *self.net_arch, outputs), self.activation, draw, last_gain=0.01)
 
-        actor = Actor(network(encoder.size, 2 * spec.dials), jnp.float32(math.log(0.1)))
-        critics = Critics(encoder, tuple(network(encoder.size + spec.dials, 1) for _ in range(2)))
+        actor = Actor(network(encoder.size, 2 * spec.continuous_dims), jnp.float32(math.log(0.1)))
+        critics = Critics(
+            encoder, tuple(network(encoder.size + spec.continuous_dims, 1) for _ in range(2))
+        )
         learner = Learner(actor, _DESCENT.init(actor), critics, _DESCENT.init(critics), critics)
         return State(learner, self.new_replay(spec), ValueScale.empty(), jnp.zeros(()))
 
@@ -132,14 +134,14 @@ class SAC(OffPolicy[State]):
 
     def targets(self, learner: Learner, batch: Batch, noise: Array, scale: ValueScale) -> Array:
         """Return r + γⁿ (min Q_target(s′, a′) − α log π(a′ | s′)), with a′ drawn from π."""
-        features = learner.critics.encoder(batch.next_percept)
+        features = learner.critics.encoder(batch.next_time_step)
         spec = learner.critics.encoder.spec
         action, log_prob = squashed_normal(learner.actor.head(features), noise, spec)
-        value = learner.target(learner.target.encoder(batch.next_percept), action).min(0)
+        value = learner.target(learner.target.encoder(batch.next_time_step), action).min(0)
         return scale.target(batch, value - self.temperature(learner.actor, scale) * log_prob)
 
     def critic_loss(self, critics: Critics, batch: Batch, targets: Array) -> tuple[Array, Any]:
-        features = critics.encoder(batch.percept)
+        features = critics.encoder(batch.time_step)
         values = critics(features, batch.action)
         loss = masked_mean(((values - targets) ** 2).mean(0), batch.valid)
         return loss, (features, masked_mean(values[0], batch.valid))
@@ -167,16 +169,16 @@ class SAC(OffPolicy[State]):
         replay, _ = state.replay.add(window)
         scale = state.scale.observe(window)
         critics, target = (
-            each._replace(encoder=each.encoder.observe(window.percept, window.valid))
+            each._replace(encoder=each.encoder.observe(window.time_step, window.valid))
             for each in (state.learner.critics, state.learner.target)
         )
         spec, rate = critics.encoder.spec, scheduled(self.learning_rate, self.lr_schedule, clock)
-        shape = self.most_updates, 2, self.batch_size, 1 + spec.dials
+        shape = self.most_updates, 2, self.batch_size, 1 + spec.continuous_dims
         draws = jax.random.uniform(key, shape, minval=1e-7)
         picks, noise = draws[..., 0], normal_noise(draws[..., 1:])
 
-        wanted = -spec.dials if self.target_entropy is None else self.target_entropy
-        wanted += spec.dials * falling(self.exploration_fraction, clock)
+        wanted = -spec.continuous_dims if self.target_entropy is None else self.target_entropy
+        wanted += spec.continuous_dims * falling(self.exploration_fraction, clock)
 
         def update(i: Array, carry: tuple[Learner, Metrics]) -> tuple[Learner, Metrics]:
             actor, actor_optimiser, critics, critic_optimiser, target = learner = carry[0]

@@ -15,18 +15,19 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from upside.core.experience import Clock, Percept, Trajectory
+from upside.buffers.episodes import PAGE, EpisodeStore
+from upside.core.experience import Clock, TimeStep, Trajectory
 from upside.core.protocols import Activation, Episodic, Imitator, Metrics
 from upside.core.settings import setting
 from upside.core.spec import Spec
+from upside.core.stored import stored
 from upside.maths.batches import take
 from upside.maths.descent import Descent
 from upside.maths.distributions import Distribution
 from upside.maths.moments import Moments, masked_mean
 from upside.maths.noise import uniform_noise
 from upside.maths.returns import at_the_end, reward_to_go
-from upside.memory.episodes import PAGE, EpisodeStore
-from upside.networks.encoder import Encoder, blank_percept
+from upside.networks.encoder import Encoder, blank_time_step
 from upside.networks.layers import ACTIVATIONS, MLP, Dense, Initialiser, replace
 
 Command = Float[Array, "*batch 2"]  # desired return, horizon
@@ -54,13 +55,13 @@ class Behaviour(eqx.Module):
         gated, size = settings.conditioning == "gated", self.encoder.size
         self.first = Dense(size if gated else 3 * (size + 1), width, draw)
         self.gate = Dense(2, width, draw, gain=width**0.5) if gated else None
-        widths = (width, *rest, spec.options + 2 * spec.dials)
+        widths = (width, *rest, spec.discrete_values + 2 * spec.continuous_dims)
         self.head = MLP(widths, settings.activation, draw, last_gain=0.01)
         self.scales, self.command, self.spread = jnp.ones(2), jnp.array([0.0, 1.0]), jnp.zeros(())
         self.stored = jnp.zeros(2)
 
-    def distribution(self, percept: Percept, command: Command) -> Distribution:
-        features, command = self.encoder(percept), command * jax.lax.stop_gradient(self.scales)
+    def distribution(self, time_step: TimeStep, command: Command) -> Distribution:
+        features, command = self.encoder(time_step), command * jax.lax.stop_gradient(self.scales)
         activate = ACTIVATIONS[self.head.activation]
         if self.gate is not None:
             hidden = activate(self.first(features)) * jax.nn.sigmoid(self.gate(command))
@@ -69,9 +70,11 @@ class Behaviour(eqx.Module):
             features, command = (jnp.concatenate([x, one], -1) for x in (features, command))
             outer = features[..., None, :] * command[..., None]
             hidden = activate(self.first(outer.reshape(*one.shape[:-1], -1)))
-        outputs, width = jnp.split(self.head(hidden), [self.spec.options + self.spec.dials], -1)
+        outputs, width = jnp.split(
+            self.head(hidden), [self.spec.discrete_values + self.spec.continuous_dims], -1
+        )
         log_std = 4.5 * jax.nn.sigmoid(width + 1.5) - 4  # starts near −0.3, within (−4, 0.5)
-        return Distribution.of(outputs, log_std, percept.mask, self.spec)
+        return Distribution.of(outputs, log_std, time_step.mask, self.spec)
 
     def commanded(self, command: Command) -> Behaviour:
         """What is not given stays as it is."""
@@ -83,22 +86,23 @@ class Behaviour(eqx.Module):
     def initial_carry(self, noise: Array) -> Command:
         return self.command + jnp.array([noise * self.spread, 0])
 
-    def __call__(self, carry: Command, percept: Percept, noise: Array) -> tuple[Command, Array]:
-        desired_return = (carry[0] - percept.reward).clip(max=self.cap)
-        horizon = jnp.maximum(carry[1] - (percept.elapsed > 0), 1)
+    def __call__(self, carry: Command, time_step: TimeStep, noise: Array) -> tuple[Command, Array]:
+        desired_return = (carry[0] - time_step.reward).clip(max=self.cap)
+        horizon = jnp.maximum(carry[1] - (time_step.elapsed > 0), 1)
         command = jnp.stack([desired_return, horizon])
-        return command, self.distribution(percept, command).sample(noise)
+        return command, self.distribution(time_step, command).sample(noise)
 
 
+@stored("action", "to_go", time_step="percept")
 class Step(NamedTuple):
-    percept: Percept
+    time_step: TimeStep
     action: Array
     to_go: Array  # the undiscounted reward from here to the episode's end
 
     @classmethod
     def of(cls, episodes: Trajectory) -> Step:
-        rewards = jnp.where(episodes.valid, episodes.next_percept.reward, 0)
-        return cls(episodes.percept, episodes.action, reward_to_go(rewards, episodes.ends, 1.0))
+        rewards = jnp.where(episodes.valid, episodes.next_time_step.reward, 0)
+        return cls(episodes.time_step, episodes.action, reward_to_go(rewards, episodes.ends, 1.0))
 
 
 class State(NamedTuple):
@@ -135,7 +139,7 @@ class UDRL(Imitator[State], Episodic[State]):
 
     def init(self, spec: Spec, key: Array) -> State:
         behaviour = Behaviour(self, spec, Initialiser(key))
-        step = Step(blank_percept(spec), jnp.zeros(spec.action_size), jnp.zeros(()))
+        step = Step(blank_time_step(spec), jnp.zeros(spec.action_size), jnp.zeros(()))
         store = EpisodeStore.empty(step, self.buffer_size, spec.limit)
         return State(behaviour, _DESCENT.init(behaviour), store)
 
@@ -172,12 +176,12 @@ class UDRL(Imitator[State], Episodic[State]):
         self, state: State, steps: Trajectory, updates: Array | int, key: Array
     ) -> tuple[State, Metrics]:
         """Take in the statistics of new steps, and imitate the store."""
-        encoder = state.behaviour.encoder.observe(steps.percept, steps.valid)
+        encoder = state.behaviour.encoder.observe(steps.time_step, steps.valid)
         behaviour = self.aim(replace(state.behaviour, encoder=encoder), state.store)
         seed = jax.random.bits(key)
 
         def loss(behaviour: Behaviour, step: Step, command: Command) -> Array:
-            return -behaviour.distribution(step.percept, command).log_prob(step.action).mean()
+            return -behaviour.distribution(step.time_step, command).log_prob(step.action).mean()
 
         def update(i: Array, carry: tuple[Behaviour, optax.OptState, Array]) -> tuple:
             behaviour, optimiser, _ = carry
@@ -205,7 +209,7 @@ class UDRL(Imitator[State], Episodic[State]):
     def imitate(self, state: State, logs: Trajectory, key: Array) -> tuple[State, Metrics]:
         """Fill the store with the best of the logs, and fit to it."""
         steps, count = Step.of(logs), len(logs.valid)
-        lengths = at_the_end(logs.next_percept.elapsed, logs.ends) * (logs.percept.elapsed == 0)
+        lengths = at_the_end(logs.next_time_step.elapsed, logs.ends) * (logs.time_step.elapsed == 0)
         ranks = jnp.where(lengths > 0, steps.to_go, -jnp.inf)[:, 0]
         time = jnp.arange(min(state.behaviour.spec.limit, count))[:, None]
 

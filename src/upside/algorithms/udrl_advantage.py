@@ -16,8 +16,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
-from upside.core.commands import figure_name
-from upside.core.experience import Clock, Percept, Trajectory
+from upside.core.commands import metric_name
+from upside.core.experience import Clock, TimeStep, Trajectory
 from upside.core.protocols import CANDIDATES, Episodic, Imitator, Metrics
 from upside.core.settings import setting
 from upside.core.spec import Spec
@@ -53,7 +53,7 @@ class Tutor(NamedTuple):
 
 
 class Example(NamedTuple):
-    percept: Percept
+    time_step: TimeStep
     order: Order
     action: Array
     advice: Array
@@ -77,8 +77,8 @@ def _put(second: Array, pair: tuple[Any, Any], new: Any) -> tuple[Any, Any]:
     return _pick(second, (new, pair[0])), _pick(second, (pair[1], new))
 
 
-def _with_time(features: Array, percept: Percept, spec: Spec) -> Array:
-    return jnp.concatenate([features, 2 * percept.elapsed[..., None] / spec.limit - 1], axis=-1)
+def _with_time(features: Array, time_step: TimeStep, spec: Spec) -> Array:
+    return jnp.concatenate([features, 2 * time_step.elapsed[..., None] / spec.limit - 1], axis=-1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,8 +120,8 @@ class AdvantageUDRL(Imitator[State], Episodic[State]):
     log_std_final: float = setting(-1.5, "The same at the end of the run.")
 
     @property
-    def figures(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(map(figure_name, self.commands)))
+    def info_metrics(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(map(metric_name, self.commands)))
 
     def init(self, spec: Spec, key: Array) -> State:
         draw = Initialiser(key)
@@ -148,18 +148,18 @@ class AdvantageUDRL(Imitator[State], Episodic[State]):
         """Work out the advantages of each step, in units of their recent spread."""
         behaviour, late = state.behaviour, state.late.late
 
-        def appraise(seen: tuple[Percept, Order]) -> Array:
+        def appraise(seen: tuple[TimeStep, Order]) -> Array:
             features, advice, _ = behaviour.consider(*seen)
             values = tutor.critic(_with_time(features, seen[0], behaviour.spec))
             return jnp.concatenate([values, advice], axis=-1)
 
-        order, over = Order.of(steps.carry).after(steps.percept), steps.ends
-        next_order = order.after(steps.next_percept)
-        values, advice = jnp.split(rows.map(appraise, (steps.percept, order)), [2], axis=-1)
+        order, over = Order.of(steps.carry).after(steps.time_step), steps.ends
+        next_order = order.after(steps.next_time_step)
+        values, advice = jnp.split(rows.map(appraise, (steps.time_step, order)), [2], axis=-1)
         cut = Rows.of(steps.truncated & steps.valid)
-        beyond = cut.map(appraise, (steps.next_percept, next_order), chunk=16)[..., :2]
+        beyond = cut.map(appraise, (steps.next_time_step, next_order), chunk=16)[..., :2]
         next_values = jnp.where(over[..., None], beyond, jnp.roll(values, -1, axis=0))
-        obedience, due = behaviour.repertoire.settle(next_order, steps.next_percept, over)
+        obedience, due = behaviour.repertoire.settle(next_order, steps.next_time_step, over)
         # Shaping by the miss that the expected return implies leaves the critic less to learn.
         outlook = behaviour.repertoire.outlook
         ahead = outlook(next_order, next_values[..., 0])
@@ -186,7 +186,7 @@ class AdvantageUDRL(Imitator[State], Episodic[State]):
             advantage += concern * spreads[-1].standardise(own).clip(-3, 3)
         targets = advantages + values
         tutor = Tutor(tutor.critic.observe(targets, steps.valid), tutor.optimiser, tuple(spreads))
-        return tutor, Example(steps.percept, order, steps.action, advice, advantage, targets)
+        return tutor, Example(steps.time_step, order, steps.action, advice, advantage, targets)
 
     def fit(
         self,
@@ -205,20 +205,20 @@ class AdvantageUDRL(Imitator[State], Episodic[State]):
 
         def predict(weights: Weights, batch: Example, label: Array | float) -> tuple[Any, Array]:
             features = behaviour.features(
-                weights.encoder(batch.percept), batch.percept, batch.order
+                weights.encoder(batch.time_step), batch.time_step, batch.order
             )
             usual, slope = outputs(
                 weights.head, features, batch.advice, behaviour.repertoire.keenness(batch.order)
             )
             return behaviour.distribution(
-                usual + label * slope, batch.percept.mask, self.log_std(clock)
+                usual + label * slope, batch.time_step.mask, self.log_std(clock)
             ), features
 
         def loss(weights: Weights, batch: Example) -> tuple[Array, Metrics]:
             """Return −log B(action | observation, order, advantage), plus the critic's error."""
             actions, features = predict(weights, batch, batch.advantage[:, None])
             errors = weights.critic.error(
-                _with_time(features, batch.percept, behaviour.spec), batch.targets
+                _with_time(features, batch.time_step, behaviour.spec), batch.targets
             )
             surprise, entropy = -actions.log_prob(batch.action).mean(), actions.entropy().mean()
             metrics = {"loss": surprise, "value_loss": errors.mean(), "entropy": entropy}
@@ -257,12 +257,12 @@ class AdvantageUDRL(Imitator[State], Episodic[State]):
         self, state: State, steps: Trajectory, unordered: Array, tail: float
     ) -> tuple[State, Trajectory]:
         """Update the statistics, and return the steps with any late rewards handed back."""
-        behaviour, standing = state.behaviour, Order.of(steps.carry).after(steps.percept)
-        results = standing.after(steps.next_percept).standing(steps.next_percept)
-        lengths = steps.next_percept.elapsed * (steps.ends & steps.valid & unordered)
+        behaviour, trainer_state = state.behaviour, Order.of(steps.carry).after(steps.time_step)
+        results = trainer_state.after(steps.next_time_step).trainer_state(steps.next_time_step)
+        lengths = steps.next_time_step.elapsed * (steps.ends & steps.valid & unordered)
         behaviour = replace(
             behaviour,
-            encoder=behaviour.encoder.observe(steps.percept, steps.valid & unordered),
+            encoder=behaviour.encoder.observe(steps.time_step, steps.valid & unordered),
             repertoire=behaviour.repertoire.widened(results, lengths, tail),
         )
         late, rewards = state.late.redistribute(steps, behaviour.spec)
@@ -276,7 +276,7 @@ class AdvantageUDRL(Imitator[State], Episodic[State]):
         updates = (steps * self.n_epochs + self.batch_size - 1) // self.batch_size
         state, metrics = self.fit(state, episodes, obeying, updates, clock, key)
 
-        returns = jnp.where(episodes.valid, episodes.next_percept.reward, 0).sum(0)
+        returns = jnp.where(episodes.valid, episodes.next_time_step.reward, 0).sum(0)
         order = Order.of(episodes.carry[0])
         misses = abs(order.desired[:, 0] - returns) * order.given[:, 0]
         scores = {
@@ -293,7 +293,7 @@ class AdvantageUDRL(Imitator[State], Episodic[State]):
 
     def imitate(self, state: State, logs: Trajectory, key: Array) -> tuple[State, Metrics]:
         """Fit one head to the logs as they are, and the other as if they had been ordered."""
-        spec, before = state.behaviour.spec, logs.percept
+        spec, before = state.behaviour.spec, logs.time_step
         blank = jnp.broadcast_to(
             state.behaviour.order, (*logs.valid.shape, len(state.behaviour.order))
         )

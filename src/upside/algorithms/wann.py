@@ -94,7 +94,7 @@ class WANN(Algorithm[State]):
     def init(self, spec: Spec, key: Array) -> State:
         draw = Initialiser(key)
         encoder = Encoder(spec, draw, normalize=False)
-        shape = self.population, encoder.size + 1, spec.options + spec.dials
+        shape = self.population, encoder.size + 1, spec.discrete_values + spec.continuous_dims
         genomes = jax.vmap(Genome.minimal, (0, None))(
             jax.random.uniform(draw.key(), shape), self.max_nodes
         )

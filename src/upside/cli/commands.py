@@ -10,6 +10,7 @@ from collections.abc import Generator
 from typing import Any
 
 from upside import api
+from upside.agent import Agent, load
 from upside.cli.flags import given, pairs
 from upside.core.errors import UsageError
 from upside.core.options import (
@@ -23,16 +24,15 @@ from upside.core.options import (
 from upside.core.protocols import Perception
 from upside.core.reports import Report, Sweep
 from upside.envs.source import load_object
+from upside.evaluation.verdict import cut_remark
 from upside.report.plots import sweep_png
 from upside.report.text import duration, printable, scores, sweep_text, verdict_text
 from upside.report.views import best_view
-from upside.run.agent import Agent, load
-from upside.run.check import inspect_environment
-from upside.run.launch import resuming, training
-from upside.run.presets import algorithm_meant
-from upside.run.verdict import cut_remark
-from upside.store.files import output_file, write_bytes
-from upside.store.folder import is_study, unused_folder
+from upside.storage.files import output_file, write_bytes
+from upside.storage.folder import is_study, unused_folder
+from upside.task.check import inspect_environment
+from upside.training.launch import resuming, training
+from upside.training.presets import algorithm_meant
 
 Result = tuple[dict[str, Any], str]
 

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 import upside
 from upside.cli.parsers import parsers
 from upside.core.errors import OutOfRange, UpsideError, UsageError, unknown
-from upside.store.files import to_json
+from upside.storage.files import to_json
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 

@@ -12,8 +12,8 @@ from upside.cli.flags import given, pairs
 from upside.core.errors import UsageError
 from upside.core.options import EnvOptions, ResumeOptions, StudyOptions, TuneOptions
 from upside.report.results import Study
-from upside.run.presets import algorithm_meant
 from upside.study.tuning import Tuning
+from upside.training.presets import algorithm_meant
 
 
 def _told(result: Study | Tuning) -> Result:

@@ -14,10 +14,10 @@ from jaxtyping import Array
 
 from upside.collect.flat import Flat, Layout
 from upside.core.errors import Diverged
-from upside.core.experience import Percept
+from upside.core.experience import TimeStep
 from upside.core.protocols import Policy
 from upside.core.spec import Spec
-from upside.envs.board import Board, fields_of, percept_of
+from upside.envs.step_buffer import StepBuffer, fields_of, time_step_of
 from upside.maths.distributions import random_action
 from upside.maths.noise import uniform_noise
 from upside.networks.layers import Memoryless
@@ -27,13 +27,13 @@ ONE_THREAD = {"xla_cpu_multi_thread_eigen": False}  # for the compiler; large pr
 
 
 def act(
-    policy: Policy, spec: Spec, carry: Array, percept: Percept, seed: Array
+    policy: Policy, spec: Spec, carry: Array, time_step: TimeStep, seed: Array
 ) -> tuple[Array, Array, Array]:
     """Return the action, the carry that it was chosen with, and the next carry."""
-    noise = uniform_noise(seed, percept.elapsed, spec.noise_size + 1)
+    noise = uniform_noise(seed, time_step.elapsed, spec.noise_size + 1)
     noise = jnp.where(seed == NO_NOISE, 0.5, noise)
-    carry = jnp.where(percept.elapsed == 0, policy.initial_carry(noise[-1]), carry)
-    next_carry, action = policy(carry, percept, noise[:-1])
+    carry = jnp.where(time_step.elapsed == 0, policy.initial_carry(noise[-1]), carry)
+    next_carry, action = policy(carry, time_step, noise[:-1])
     return action, carry, next_carry
 
 
@@ -50,8 +50,8 @@ def carry_size(policy: Policy, population: bool = False) -> int:
 
 
 @functools.lru_cache(maxsize=32)
-def _board_act(layout: Layout, spec: Spec, record: np.dtype, population: bool) -> Any:
-    def board_act(
+def _buffer_act(layout: Layout, spec: Spec, record: np.dtype, population: bool) -> Any:
+    def buffer_act(
         arrays: list[Array], sampling: Array, memory: Array, carry: Array | None
     ) -> Array:
         policy, fields = Flat(arrays, layout).tree, fields_of(memory, record)
@@ -63,10 +63,10 @@ def _board_act(layout: Layout, spec: Spec, record: np.dtype, population: bool) -
                 act(member(policy, index) if population else policy, spec, *lane)
             )
 
-        return jax.vmap(lane_act)(fields["member"], carry, percept_of(fields), seeds)
+        return jax.vmap(lane_act)(fields["member"], carry, time_step_of(fields), seeds)
 
     # The other cores are stepping environments, and asking for their help takes a fifth of a call.
-    return jax.jit(board_act, compiler_options=ONE_THREAD)
+    return jax.jit(buffer_act, compiler_options=ONE_THREAD)
 
 
 @functools.lru_cache(maxsize=32)
@@ -75,10 +75,10 @@ def _carry_size(layout: Layout, shapes: tuple[Any, ...], population: bool) -> in
     return carry_size(Flat(arrays, layout).tree, population)
 
 
-class BoardPolicy:
-    """A policy that acts for every lane of a board, in one call that is cheap from Python.
+class BufferPolicy:
+    """A policy that acts for every lane of a buffer, in one call that is cheap from Python.
 
-    Handing JAX one more NumPy array costs as much as running a small network, so the board goes in
+    Handing JAX one more NumPy array costs as much as running a small network, so the buffer goes in
     as a single block of bytes.
     """
 
@@ -86,19 +86,19 @@ class BoardPolicy:
         self,
         policy: Policy,
         spec: Spec,
-        board: Board,
+        buffer: StepBuffer,
         sampling: bool = True,
         population: bool = False,
     ) -> None:
         flat = Flat.of(policy)
-        function = _board_act(flat.layout, spec, board.dtype, population)
-        self._act = functools.partial(function, flat.leaves, _on_device(sampling), board.bytes)
-        self._action, self._continuous = board.action, bool(spec.dials)
+        function = _buffer_act(flat.layout, spec, buffer.dtype, population)
+        self._act = functools.partial(function, flat.leaves, _on_device(sampling), buffer.bytes)
+        self._action, self._continuous = buffer.action, bool(spec.continuous_dims)
         size = _carry_size(flat.layout, tuple((a.shape, a.dtype) for a in flat.leaves), population)
-        self.blank_carry = np.zeros((board.lanes, size), np.float32)
+        self.blank_carry = np.zeros((buffer.lanes, size), np.float32)
 
     def __call__(self, carry: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Write the actions on the board. Return the carries that they used, and the next."""
+        """Write the actions on the buffer. Return the carries that they used, and the next."""
         results = np.asarray(self._act(carry if carry.size else None))
         next_carry = carry
         if size := carry.shape[1]:
@@ -120,5 +120,5 @@ class RandomPolicy(Memoryless):
 
     spec: Spec = eqx.field(static=True)
 
-    def __call__(self, carry: Array, percept: Percept, noise: Array) -> tuple[Array, Array]:
-        return carry, random_action(self.spec, percept.mask, noise)
+    def __call__(self, carry: Array, time_step: TimeStep, noise: Array) -> tuple[Array, Array]:
+        return carry, random_action(self.spec, time_step.mask, noise)

@@ -11,22 +11,24 @@ from jaxtyping import Array
 from upside.collect.acting import NO_NOISE, act, carry_size, member
 from upside.core.codec import Codec, delayed
 from upside.core.errors import Diverged, EnvironmentFault, UpsideError
-from upside.core.experience import Episodes, Percept, Plan, Results, Steps, Trajectory
+from upside.core.experience import Episodes, Plan, Results, Steps, TimeStep, Trajectory
 from upside.core.protocols import Env, Outcome, Policy
 from upside.core.seeds import SeedStream
 from upside.core.sensor import find_mask
+from upside.core.stored import stored
 from upside.envs.compiled.adapter import info_of, reset_key, step_key
 
 
-class Lane(NamedTuple):
+@stored("state", "carry", "seed", "total", time_step="percept")
+class LaneState(NamedTuple):
     state: Any
-    percept: Percept
+    time_step: TimeStep
     carry: Array
     seed: Array
     total: Array  # the return so far
 
 
-class Haul(NamedTuple):
+class RolloutStats(NamedTuple):
     """What a collection gave besides experience."""
 
     steps: Array
@@ -41,7 +43,7 @@ def _where(flags: Array, chosen: Any, otherwise: Any) -> Any:
     )
 
 
-def _first_fault(action: Array, after: Percept, valid: Array) -> Array:
+def _first_fault(action: Array, after: TimeStep, valid: Array) -> Array:
     """Search steps whose last axis is the lane. Places count from 1: action, reward, vector."""
     values = [action.sum(-1, keepdims=True), after.reward[..., None], after.vector]
     bad = ~jnp.isfinite(jnp.concatenate(values, axis=-1)) & valid[..., None]
@@ -49,11 +51,11 @@ def _first_fault(action: Array, after: Percept, valid: Array) -> Array:
     return jnp.stack([place + 1, step[-1], after.elapsed[tuple(step)]]) * bad.any()
 
 
-def _haul(steps: Trajectory, totals: Array) -> Haul:
+def _stats(steps: Trajectory, totals: Array) -> RolloutStats:
     over = steps.valid & (steps.terminated | steps.truncated)
-    sums = [jnp.where(over, x, 0).sum() for x in (1.0, totals, steps.next_percept.elapsed)]
-    fault = _first_fault(steps.action, steps.next_percept, steps.valid)
-    return Haul(steps.valid.sum(), jnp.stack(sums), fault)
+    sums = [jnp.where(over, x, 0).sum() for x in (1.0, totals, steps.next_time_step.elapsed)]
+    fault = _first_fault(steps.action, steps.next_time_step, steps.valid)
+    return RolloutStats(steps.valid.sum(), jnp.stack(sums), fault)
 
 
 class CompiledCollector:
@@ -71,7 +73,7 @@ class CompiledCollector:
 
     def collect(
         self, plan: Plan, lanes: Any, policy: Policy, stream: SeedStream, iteration: Array
-    ) -> tuple[Any, Any, Haul]:
+    ) -> tuple[Any, Any, RolloutStats]:
         if isinstance(plan, Steps):
             return self.window(lanes, policy, plan.length, stream)
         if isinstance(plan, Episodes):
@@ -83,8 +85,8 @@ class CompiledCollector:
 
     def window(
         self, lanes: Any, policy: Policy, length: int, stream: SeedStream
-    ) -> tuple[Any, Trajectory, Haul]:
-        def tick(carry: tuple[Lane, Array], _: None) -> tuple[Any, Any]:
+    ) -> tuple[Any, Trajectory, RolloutStats]:
+        def tick(carry: tuple[LaneState, Array], _: None) -> tuple[Any, Any]:
             lanes, numbers = carry
             lanes, step = jax.vmap(self._step, (None, 0))(policy, lanes)
             over = step.terminated | step.truncated
@@ -92,9 +94,9 @@ class CompiledCollector:
             return (self._renew(lanes, over, stream.at(numbers)), numbers), (step, lanes.total)
 
         lanes, (steps, totals) = jax.lax.scan(tick, lanes, length=length)
-        return lanes, steps, _haul(steps, totals)
+        return lanes, steps, _stats(steps, totals)
 
-    def episodes(self, policy: Policy, seeds: Array) -> tuple[Trajectory, Haul]:
+    def episodes(self, policy: Policy, seeds: Array) -> tuple[Trajectory, RolloutStats]:
         def tick(carry: tuple[Any, ...]) -> tuple[Any, ...]:
             time, lanes, running, steps = carry
             stepped, step = jax.vmap(self._step, (None, 0))(policy, lanes)
@@ -108,11 +110,11 @@ class CompiledCollector:
         empty = jax.tree.map(lambda s: jnp.zeros((self.spec.limit, *s.shape), s.dtype), shapes)
         start = 0, lanes, jnp.ones(len(seeds), bool), empty
         _, lanes, _, steps = jax.lax.while_loop(lambda carry: carry[2].any(), tick, start)
-        return steps, _haul(steps, lanes.total)
+        return steps, _stats(steps, lanes.total)
 
     def scores(
         self, population: Policy, members: int, seeds: Array, width: int, sampling: Any = True
-    ) -> tuple[Results, Haul]:
+    ) -> tuple[Results, RolloutStats]:
         """Play every member on every seed. A lane that finishes takes the next episode."""
         each, count = len(seeds), members * len(seeds)
         width = min(width, count)
@@ -122,18 +124,22 @@ class CompiledCollector:
             vector = jnp.zeros((rows, self.spec.vector_size))
             return Results(jnp.zeros(rows), jnp.zeros(rows, int), vector, vector)
 
-        def play_on(jobs: Array, policies: Policy, lanes: Lane, sums: Results) -> tuple[Any, ...]:
+        def play_on(
+            jobs: Array, policies: Policy, lanes: LaneState, sums: Results
+        ) -> tuple[Any, ...]:
             """Step until a lane finishes. Nothing is gathered or scattered in this inner loop."""
 
             def tick(carry: tuple[Any, ...]) -> tuple[Any, ...]:
                 lanes, sums, _ = carry
-                seen = lanes.percept.vector
+                seen = lanes.time_step.vector
                 lanes, step = step_all(policies, lanes, sampling)
                 sums = Results(
-                    lanes.total, lanes.percept.elapsed, sums.sums + seen, sums.squares + seen**2
+                    lanes.total, lanes.time_step.elapsed, sums.sums + seen, sums.squares + seen**2
                 )
                 # XLA vectorises this product, and not the sum that it stands for.
-                broken = ~jnp.isfinite(lanes.total + lanes.percept.vector @ jnp.ones(seen.shape[1]))
+                broken = ~jnp.isfinite(
+                    lanes.total + lanes.time_step.vector @ jnp.ones(seen.shape[1])
+                )
                 return lanes, sums, (step.terminated | step.truncated | broken) & (jobs < count)
 
             start = lanes, sums, jnp.zeros(width, bool)
@@ -143,7 +149,7 @@ class CompiledCollector:
             jobs, lanes, sums, results, _ = carry
             policies = member(population, jobs // each if members > 1 else 0)
             lanes, sums, over = play_on(jobs, policies, lanes, sums)
-            fault = _first_fault(jnp.zeros((width, 1)), lanes.percept, over)
+            fault = _first_fault(jnp.zeros((width, 1)), lanes.time_step, over)
             rows = jnp.where(over, jobs, count)
             results = jax.tree.map(lambda a, b: a.at[rows].set(b, mode="drop"), results, sums)
             jobs = jnp.where(over, jobs.max() + over.cumsum(), jobs)
@@ -157,11 +163,11 @@ class CompiledCollector:
             lambda carry: (carry[0] < count).any() & (carry[-1][0] == 0), hand_over, start
         )
         steps = results.lengths.sum()
-        haul = Haul(steps, jnp.array([count, results.returns.sum(), steps]), fault)
-        return jax.tree.map(lambda a: a.reshape(members, each, *a.shape[1:]), results), haul
+        stats = RolloutStats(steps, jnp.array([count, results.returns.sum(), steps]), fault)
+        return jax.tree.map(lambda a: a.reshape(members, each, *a.shape[1:]), results), stats
 
     def error(self, fault: Any) -> UpsideError:
-        """Put a `Haul`'s fault into words."""
+        """Put a `RolloutStats`'s fault into words."""
         place, lane, step = map(int, fault)
         if place == 1:
             return Diverged()
@@ -171,36 +177,38 @@ class CompiledCollector:
             f"(lane {lane}, step {step} of its episode)."
         )
 
-    def _percept(self, state: Any, observation: Any, reward: Any, elapsed: Any) -> Percept:
+    def _time_step(self, state: Any, observation: Any, reward: Any, elapsed: Any) -> TimeStep:
         vector, images = self.codec.observations.encode(observation, jnp)
         mask, _ = find_mask(observation, info_of(self.env, state), None)
-        flags = jnp.ones(self.spec.options, bool)
-        if mask is not None and self.spec.choices:
+        flags = jnp.ones(self.spec.discrete_values, bool)
+        if mask is not None and self.spec.discrete_sizes:
             given = self.codec.actions.encode_mask(mask, jnp)
             flags = given | ~given.any()
         reward, elapsed = jnp.asarray(reward, jnp.float32), jnp.asarray(elapsed, jnp.int32)
-        return Percept(
+        return TimeStep(
             vector.astype(jnp.float32), tuple(images), flags, reward, elapsed, jnp.zeros(0)
         )
 
-    def _begin(self, seeds: Array, carry_size: int) -> Lane:
-        def begin(seed: Array) -> Lane:
+    def _begin(self, seeds: Array, carry_size: int) -> LaneState:
+        def begin(seed: Array) -> LaneState:
             state, observation = self.env.reset(reset_key(seed))
             state = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), state)
-            percept = self._percept(state, observation, 0, 0)
-            return Lane(state, percept, jnp.zeros(carry_size), seed, jnp.zeros(()))
+            time_step = self._time_step(state, observation, 0, 0)
+            return LaneState(state, time_step, jnp.zeros(carry_size), seed, jnp.zeros(()))
 
         return jax.vmap(begin)(seeds)
 
-    def _renew(self, lanes: Lane, over: Array, seeds: Array) -> Lane:
+    def _renew(self, lanes: LaneState, over: Array, seeds: Array) -> LaneState:
         """Start new episodes. Most steps end none, and skip the random numbers of a reset."""
         size = lanes.carry.shape[1]
         return jax.lax.cond(
             over.any(), lambda: _where(over, self._begin(seeds, size), lanes), lambda: lanes
         )
 
-    def _step(self, policy: Policy, lane: Lane, sampling: Any = True) -> tuple[Lane, Trajectory]:
-        before = lane.percept
+    def _step(
+        self, policy: Policy, lane: LaneState, sampling: Any = True
+    ) -> tuple[LaneState, Trajectory]:
+        before = lane.time_step
         noise_seed = jnp.where(sampling, lane.seed, NO_NOISE)
         action, carry, next_carry = act(policy, self.spec, lane.carry, before, noise_seed)
         key = step_key(lane.seed, before.elapsed)
@@ -212,8 +220,8 @@ class CompiledCollector:
         over = terminated | jnp.asarray(truncated, bool) | (elapsed >= self.spec.limit)
         if self.codec.delay_rewards:
             reward, terminated = delayed(total, terminated, over)
-        after = self._percept(state, observation, reward, elapsed)
+        after = self._time_step(state, observation, reward, elapsed)
         step = Trajectory(
             before, carry, action, reward, terminated, over & ~terminated, jnp.array(True), after
         )
-        return Lane(state, after, next_carry, lane.seed, total), step
+        return LaneState(state, after, next_carry, lane.seed, total), step

@@ -10,16 +10,16 @@ import jax
 import numpy as np
 import psutil
 
-from upside.collect.acting import BoardPolicy
-from upside.collect.trail import Trail, retrace
+from upside.collect.acting import BufferPolicy
+from upside.collect.action_log import ActionLog, retrace
 from upside.core.codec import Codec
 from upside.core.errors import UsageError
 from upside.core.experience import Episodes, Plan, Results, Steps, Trajectory
 from upside.core.protocols import Policy
 from upside.core.reports import Episode
 from upside.core.seeds import SeedStream
-from upside.envs.board import NO_SEED, arrays_of, fields_of
 from upside.envs.pool import Lanes
+from upside.envs.step_buffer import NO_SEED, arrays_of, fields_of
 from upside.envs.transitions import aligned_zeros, copy_of, transitions
 
 _USUAL_LIMIT = 1024
@@ -32,19 +32,23 @@ class HostCollector:
         self.lanes, self.spec, self._actions = lanes, codec.spec, codec.actions
         self.finished: list[Episode] = []  # in the latest `collect`
         self.acting_seconds = 0.0
-        self._numbers = np.arange(lanes.board.lanes)  # of each lane's next episode under `Steps`
-        self.trail = Trail.blank(self._numbers)
-        self.carry = self.trail.carry
+        self._numbers = np.arange(lanes.buffer.lanes)  # of each lane's next episode under `Steps`
+        self.action_log = ActionLog.blank(self._numbers)
+        self.carry = self.action_log.carry
 
-    def restore(self, trail: Trail) -> int:
+    def restore(self, action_log: ActionLog) -> int:
         """Go back to where a window ended, and return the episodes that had to be restarted."""
-        self._numbers, self.trail, self.carry = trail.numbers.copy(), trail, trail.carry
-        if not trail.board.size:
+        self._numbers, self.action_log, self.carry = (
+            action_log.numbers.copy(),
+            action_log,
+            action_log.carry,
+        )
+        if not action_log.buffer.size:
             return 0
         if not self.lanes.independent:
-            self.trail = Trail.blank(self._numbers)
+            self.action_log = ActionLog.blank(self._numbers)
             return len(self._numbers)
-        return retrace(trail, self.lanes, self._actions)
+        return retrace(action_log, self.lanes, self._actions)
 
     def collect(
         self, plan: Plan, policy: Policy, stream: SeedStream, iteration: int
@@ -63,49 +67,49 @@ class HostCollector:
 
     def window(self, policy: Policy, length: int, stream: SeedStream) -> Trajectory:
         """Step every lane `length` times, going on from where the last window stopped."""
-        board = self.lanes.board
-        act = BoardPolicy(policy, self.spec, board)
-        if not self.trail.board.size:
+        buffer = self.lanes.buffer
+        act = BufferPolicy(policy, self.spec, buffer)
+        if not self.action_log.buffer.size:
             self._restart(act)
             self._deal(stream)
             self.lanes.advance()
-        log = np.empty((length + 1, len(board.bytes)), np.uint8)
+        log = np.empty((length + 1, len(buffer.bytes)), np.uint8)
         carries = np.empty((length, *self.carry.shape), np.float32)
-        log[0], endings = board.bytes, []
-        for time_step in range(length):
+        log[0], endings = buffer.bytes, []
+        for row in range(length):
             self._deal(stream)
-            carries[time_step], finished = self._tick(act)
-            log[time_step + 1] = board.bytes
+            carries[row], finished = self._tick(act)
+            log[row + 1] = buffer.bytes
             if finished:
                 self.finished += finished
                 lanes = [episode.lane for episode in finished]
-                endings.append((time_step, lanes, copy_of(board.final, lanes)))
+                endings.append((row, lanes, copy_of(buffer.final, lanes)))
 
-        records = fields_of(log, board.dtype)
-        self.trail = self.trail.extended(log, records, self.carry, self._numbers)
+        records = fields_of(log, buffer.dtype)
+        self.action_log = self.action_log.extended(log, records, self.carry, self._numbers)
         window = transitions(records, carries, slice(None, -1), slice(1, None))
-        for time_step, lanes, final in endings:
-            for array, rows in zip(arrays_of(window.next_percept), arrays_of(final), strict=True):
-                array[time_step, lanes] = rows
+        for row, lanes, final in endings:
+            for array, rows in zip(arrays_of(window.next_time_step), arrays_of(final), strict=True):
+                array[row, lanes] = rows
         return window
 
     def episodes(self, policy: Policy, seeds: np.ndarray) -> Trajectory:
         """Play one episode for each seed, and return them in columns."""
-        board = self.lanes.board
-        act = BoardPolicy(policy, self.spec, board)
+        buffer = self.lanes.buffer
+        act = BufferPolicy(policy, self.spec, buffer)
         log, carries, owners = [], [], []
         for jobs, carry, finished in self._play(act, seeds):
-            log.append(board.bytes.copy())
+            log.append(buffer.bytes.copy())
             carries.append(carry)
             owners.append(jobs.copy())
             self.finished += finished
             if len(log) % 256 == 0:
-                _check_room(len(log), len(board.bytes))
-        records = fields_of(np.stack(log), board.dtype)
+                _check_room(len(log), len(buffer.bytes))
+        records = fields_of(np.stack(log), buffer.dtype)
         log.clear()
         tick, lane = np.nonzero(records["running"][:-1])
         steps = transitions(records, np.stack(carries)[1:], (tick, lane), (tick + 1, lane))
-        place = steps.percept.elapsed, np.stack(owners)[tick, lane]
+        place = steps.time_step.elapsed, np.stack(owners)[tick, lane]
         rows = self._padded_length(int(place[0].max()) + 1)
 
         def spread(array: np.ndarray) -> np.ndarray:
@@ -117,17 +121,17 @@ class HostCollector:
 
     def scores(self, population: Policy, members: int, seeds: np.ndarray) -> Results:
         """Play each member of a population on every seed."""
-        board, count = self.lanes.board, members * len(seeds)
-        act = BoardPolicy(population, self.spec, board, population=True)
+        buffer, count = self.lanes.buffer, members * len(seeds)
+        act = BufferPolicy(population, self.spec, buffer, population=True)
         totals, lengths = np.zeros(count), np.zeros(count, np.int32)
-        sums, lane_sums = (np.zeros((2, n, self.spec.vector_size)) for n in (count, board.lanes))
+        sums, lane_sums = (np.zeros((2, n, self.spec.vector_size)) for n in (count, buffer.lanes))
         for jobs, _, finished in self._play(act, seeds, members):
             self.finished += finished
             for lane, total, length, *_ in finished:
                 job = jobs[lane]
                 totals[job], lengths[job], sums[:, job] = total, length, lane_sums[:, lane]
                 lane_sums[:, lane] = 0
-            seen = board.percept.vector * board.running[:, None]
+            seen = buffer.time_step.vector * buffer.running[:, None]
             lane_sums += seen, seen * seen
         # Only differences between members matter, and float32 would lose them under an offset.
         arrays = (totals - totals.mean()).astype(np.float32), lengths, *sums.astype(np.float32)
@@ -135,44 +139,44 @@ class HostCollector:
 
     def evaluate(self, policy: Policy, seeds: np.ndarray, sampling: bool) -> list[Episode]:
         """Play one episode for each seed, to its end however long the others take."""
-        act = BoardPolicy(policy, self.spec, self.lanes.board, sampling)
+        act = BufferPolicy(policy, self.spec, self.lanes.buffer, sampling)
         played: dict[int, Episode] = {}
         for jobs, _, finished in self._play(act, seeds):
             played |= {jobs[episode.lane]: episode for episode in finished}
         return [played[job] for job in range(len(seeds))]
 
     def _play(
-        self, act: BoardPolicy, seeds: np.ndarray, members: int = 1
+        self, act: BufferPolicy, seeds: np.ndarray, members: int = 1
     ) -> Iterator[tuple[np.ndarray, np.ndarray, list[Episode]]]:
         """Hand members' episodes to free lanes, and yield jobs, carries and endings each step."""
-        board, count, given, busy = self.lanes.board, members * len(seeds), 0, 0
-        jobs = np.zeros(board.lanes, np.int32)
+        buffer, count, given, busy = self.lanes.buffer, members * len(seeds), 0, 0
+        jobs = np.zeros(buffer.lanes, np.int32)
         while given < count or busy:
             if not busy:
                 self._restart(act)
-            if given < count and busy < board.lanes and (self.lanes.independent or not busy):
-                free = np.flatnonzero(~board.running)[: count - given]
+            if given < count and busy < buffer.lanes and (self.lanes.independent or not busy):
+                free = np.flatnonzero(~buffer.running)[: count - given]
                 jobs[free] = given + np.arange(len(free))
-                board.member[free], episodes = divmod(jobs[free], len(seeds))
-                board.next_seed[free] = seeds[episodes]
+                buffer.member[free], episodes = divmod(jobs[free], len(seeds))
+                buffer.next_seed[free] = seeds[episodes]
                 given, busy = given + len(free), busy + len(free)
             carry, finished = self._tick(act)
             busy -= len(finished)
             yield jobs, carry, finished
 
-    def _restart(self, act: BoardPolicy) -> None:
+    def _restart(self, act: BufferPolicy) -> None:
         self.lanes.restart()
-        self.carry, self.trail = act.blank_carry, Trail.blank(self._numbers)
+        self.carry, self.action_log = act.blank_carry, ActionLog.blank(self._numbers)
 
     def _deal(self, stream: SeedStream) -> None:
         """Give each lane that has used its next seed another."""
-        next_seed = self.lanes.board.next_seed
+        next_seed = self.lanes.buffer.next_seed
         if next_seed[next_seed.argmin()] == NO_SEED:
             used = next_seed == NO_SEED
             next_seed[used] = stream.at(self._numbers[used])
             self._numbers[used] += len(used)
 
-    def _tick(self, act: BoardPolicy) -> tuple[np.ndarray, list[Episode]]:
+    def _tick(self, act: BufferPolicy) -> tuple[np.ndarray, list[Episode]]:
         """Act and step once. Return the carries that were acted with, and what finished."""
         start = time.perf_counter()
         used, self.carry = act(self.carry)

@@ -99,13 +99,15 @@ class ActionCodec:
         }
         self._choices = {path: leaf for path, leaf in found.items() if isinstance(leaf, _Choices)}
         dials = [leaf for leaf in found.values() if isinstance(leaf, _Dials)]
-        self.choices = tuple(count for leaf in self._choices.values() for count in leaf.counts)
+        self.discrete_sizes = tuple(
+            count for leaf in self._choices.values() for count in leaf.counts
+        )
         self.bounded = tuple(flag for leaf in dials for flag in leaf.bounded.ravel().tolist())
         self.widest_range = max((2 * float(leaf.reach.max(initial=0)) for leaf in dials), default=0)
-        if not self.choices + self.bounded:
+        if not self.discrete_sizes + self.bounded:
             raise UsageError("the action space is empty")
-        self._options = sum(self.choices)
-        self._starts = np.cumsum((0, *self.choices[:-1]))
+        self._options = sum(self.discrete_sizes)
+        self._starts = np.cumsum((0, *self.discrete_sizes[:-1]))
         ordered: list[_Choices | _Dials] = [*self._choices.values(), *dials]
         places, start = {}, 0
         for leaf in ordered:
@@ -145,7 +147,7 @@ class ActionCodec:
 
     def encode(self, action: Any) -> np.ndarray:
         """Invert `members`, for one action."""
-        encoded = np.empty(len(self.choices) + len(self.bounded), np.float32)
+        encoded = np.empty(len(self.discrete_sizes) + len(self.bounded), np.float32)
         for path, (leaf, place) in zip(self._paths, self._leaves, strict=True):
             value = read(action, path, leaf.space.shape, np, "action")
             if (values := leaf.encode(value)) is None:
@@ -155,7 +157,9 @@ class ActionCodec:
 
     def options_of(self, encoded: np.ndarray) -> np.ndarray:
         """Return the places in a mask of the options that an action takes."""
-        return self._starts[: len(self.choices)] + encoded[: len(self.choices)].astype(int)
+        return self._starts[: len(self.discrete_sizes)] + encoded[
+            : len(self.discrete_sizes)
+        ].astype(int)
 
     def encode_mask(self, mask: Any, xp: ModuleType = np) -> Tensor:
         """Return a flag for each option, from a flat mask or one nested like the action."""
@@ -189,7 +193,7 @@ class ActionCodec:
         """
         if not (flags[flags.argmax()] or self.bounded):
             return None
-        if len(self.choices) + len(self.bounded) > 1:
+        if len(self.discrete_sizes) + len(self.bounded) > 1:
             flags[self._starts] |= ~np.logical_or.reduceat(flags, self._starts)
         return flags
 

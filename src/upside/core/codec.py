@@ -53,7 +53,7 @@ class Codec:
     perception: Perception = field(default_factory=Perception)
     limit: int = DEFAULT_LIMIT  # in the environment's own steps
     delay_rewards: bool = False
-    figures: tuple[str, ...] = ()
+    info_metrics: tuple[str, ...] = ()
     mask_source: str | None = None
     origin: tuple[float, ...] = ()
     unit: tuple[float, ...] = ()
@@ -72,28 +72,37 @@ class Codec:
         return Spec(
             self.observations.parts,
             self.perception.frame_stack,
-            self.actions.choices,
+            self.actions.discrete_sizes,
             self.actions.bounded,
             limit=-(-self.limit // self.perception.action_repeat),
-            figures=self.figures,
+            info_metrics=self.info_metrics,
         )
 
     def to_json(self) -> dict[str, Any]:
         return {
-            **{item.name: getattr(self, item.name) for item in dataclasses.fields(self)},
             "observation_space": spaces.to_json(self.observation_space),
             "action_space": spaces.to_json(self.action_space),
             "perception": self.perception.values(),
+            "limit": self.limit,
+            "delay_rewards": self.delay_rewards,
+            "figures": self.info_metrics,
+            "mask_source": self.mask_source,
+            "origin": self.origin,
+            "unit": self.unit,
             "rewards": dataclasses.asdict(self.rewards),
         }
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Codec:
-        rebuilt: dict[str, Any] = {
-            "observation_space": spaces.from_json(data["observation_space"]),
-            "action_space": spaces.from_json(data["action_space"]),
-            "perception": Perception(**data["perception"]),
-            **{name: tuple(data[name]) for name in ("figures", "origin", "unit")},
-            "rewards": RewardScale(**data["rewards"]),
-        }
-        return cls(**data | rebuilt)
+        return cls(
+            observation_space=spaces.from_json(data["observation_space"]),
+            action_space=spaces.from_json(data["action_space"]),
+            perception=Perception(**data["perception"]),
+            limit=data["limit"],
+            delay_rewards=data["delay_rewards"],
+            info_metrics=tuple(data["figures"]),
+            mask_source=data["mask_source"],
+            origin=tuple(data["origin"]),
+            unit=tuple(data["unit"]),
+            rewards=RewardScale(**data["rewards"]),
+        )

@@ -5,10 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+from upside.core.stored import stored
+
 Tensor: TypeAlias = Any  # a NumPy array on the host, a JAX array under jit
 
 
-class Percept(NamedTuple):
+@stored("vector", "images", "mask", "reward", "elapsed", info_metrics="figures")
+class TimeStep(NamedTuple):
     """What a policy sees before it acts."""
 
     vector: Tensor
@@ -16,20 +19,20 @@ class Percept(NamedTuple):
     mask: Tensor  # true for each legal option
     reward: Tensor  # of the previous step, in the environment's own units
     elapsed: Tensor  # steps so far in this episode
-    figures: Tensor = ()  # where each figure from `info` that can be ordered stands so far
+    info_metrics: Tensor = ()  # where each figure from `info` that can be ordered stands so far
 
 
 class Trajectory(NamedTuple):
     """Transitions with the leading axes [time, lane]. Those that are not `valid` count nowhere."""
 
-    percept: Percept
+    time_step: TimeStep
     carry: Tensor  # the policy's, before it acted
     action: Tensor
-    reward: Tensor  # for learning values; `next_percept.reward` is the environment's own figure
+    reward: Tensor  # for learning values; `next_time_step.reward` is the environment's own figure
     terminated: Tensor
     truncated: Tensor  # false where terminated
     valid: Tensor
-    next_percept: Percept  # from before any reset
+    next_time_step: TimeStep  # from before any reset
 
     @property
     def ends(self) -> Tensor:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, Self, TypeVar
 
 from upside.core.errors import UsageError
-from upside.core.experience import Clock, Episodes, Percept, Plan, Tensor, Trajectory
+from upside.core.experience import Clock, Episodes, Plan, Tensor, TimeStep, Trajectory
 from upside.core.settings import Settings, setting
 from upside.core.spec import Spec
 
@@ -53,7 +53,7 @@ class Policy(Protocol):
     def initial_carry(self, noise: Tensor) -> Tensor:
         """Return the carry at the start of an episode, given one uniform number."""
 
-    def __call__(self, carry: Tensor, percept: Percept, noise: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(self, carry: Tensor, time_step: TimeStep, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Return the next carry and the encoded action."""
 
 
@@ -70,11 +70,11 @@ class Perception(Settings):
     @property
     def spans_steps(self) -> bool:
         """Whether this joins steps together, which only the host collector does."""
-        return self.frame_stack > 1 or self.action_repeat > 1 or bool(self.figures)
+        return self.frame_stack > 1 or self.action_repeat > 1 or bool(self.info_metrics)
 
     @property
-    def figures(self) -> tuple[str, ...]:
-        """The figures from `info` that the policy follows through an episode."""
+    def info_metrics(self) -> tuple[str, ...]:
+        """The info_metrics from `info` that the policy follows through an episode."""
         return ()
 
 

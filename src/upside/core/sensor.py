@@ -1,4 +1,4 @@
-"""Writing what a Python environment shows into a percept, checked and stacked."""
+"""Writing what a Python environment shows into a time_step, checked and stacked."""
 
 from __future__ import annotations
 

@@ -35,10 +35,10 @@ class Spec:
 
     parts: tuple[Part, ...]
     frames: int
-    choices: tuple[int, ...]  # the number of options of each discrete component
+    discrete_sizes: tuple[int, ...]  # the number of options of each discrete component
     bounded: tuple[bool, ...]  # for each dial, whether both of its ends are finite
     limit: int  # no episode is longer
-    figures: tuple[str, ...] = ()  # from `info`, as "name/sum", "name/mean" or "name/last"
+    info_metrics: tuple[str, ...] = ()  # from `info`, as "name/sum", "name/mean" or "name/last"
 
     @property
     def numbers(self) -> int:
@@ -58,19 +58,23 @@ class Spec:
         return tuple((height, width, channels * self.frames) for height, width, channels in shapes)
 
     @property
-    def options(self) -> int:
+    def discrete_values(self) -> int:
         """The length of a mask: every option of every choice."""
-        return sum(self.choices)
+        return sum(self.discrete_sizes)
 
     @property
-    def dials(self) -> int:
+    def continuous_dims(self) -> int:
         return len(self.bounded)
 
     @property
     def action_size(self) -> int:
-        return len(self.choices) + self.dials
+        return len(self.discrete_sizes) + self.continuous_dims
 
     @property
     def noise_size(self) -> int:
         """Uniform numbers that a policy gets a step: a row a choice, one a dial, and a spare."""
-        return len(self.choices) * max(self.choices, default=0) + self.dials + 1
+        return (
+            len(self.discrete_sizes) * max(self.discrete_sizes, default=0)
+            + self.continuous_dims
+            + 1
+        )

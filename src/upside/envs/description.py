@@ -59,7 +59,12 @@ def describe(env: Any, perception: Perception, limit: int | None, delay_rewards:
     observations = without(_space(env, "observation_space"), seen.drop_keys)
     limit = limit or _declared_limit(env) or DEFAULT_LIMIT
     codec = Codec(
-        observations, _space(env, "action_space"), seen, limit, delay_rewards, perception.figures
+        observations,
+        _space(env, "action_space"),
+        seen,
+        limit,
+        delay_rewards,
+        perception.info_metrics,
     )
     _ = codec.spec  # walks both spaces
     return codec

@@ -13,8 +13,8 @@ from upside.core.errors import EnvironmentFault
 from upside.core.observations import BadValue, not_finite
 from upside.core.reports import Episode
 from upside.core.sensor import Sensor, find_mask
-from upside.envs.board import NO_SEED, Board, arrays_of
-from upside.envs.figures import Figures
+from upside.envs.info_metrics import InfoMetrics
+from upside.envs.step_buffer import NO_SEED, StepBuffer, arrays_of
 
 _NUMBERS = (float, int, np.floating, np.integer)
 _FLAGS = (bool, np.bool_)
@@ -71,16 +71,16 @@ def _flag(value: Any, what: str) -> bool:
 
 
 class Lane:
-    """Keeps one row of the board, whoever steps the environment."""
+    """Keeps one row of the buffer, whoever steps the environment."""
 
-    def __init__(self, index: int, codec: Codec, board: Board) -> None:
-        self.index, self.codec, self.board = index, codec, board
-        vector, images, mask, *_ = board.percept
+    def __init__(self, index: int, codec: Codec, buffer: StepBuffer) -> None:
+        self.index, self.codec, self.buffer = index, codec, buffer
+        vector, images, mask, *_ = buffer.time_step
         self.sensor = Sensor(codec, vector[index], [image[index] for image in images], mask[index])
         # Writing one number through a memoryview takes half the time that NumPy does.
-        written = board.percept.reward, board.percept.elapsed, board.learning_reward
+        written = buffer.time_step.reward, buffer.time_step.elapsed, buffer.learning_reward
         self._rewards, self._elapsed, self._learning_rewards = (array.data for array in written)
-        self._terminations, self._truncations = board.terminated.data, board.truncated.data
+        self._terminations, self._truncations = buffer.terminated.data, buffer.truncated.data
         self._rescales, self._limit = codec.rewards != RewardScale(), codec.limit
         self.mask_method: Callable[[], Any] | None = None
         self.mask_source: str | None = None
@@ -93,13 +93,13 @@ class Lane:
         """Start an episode from what `reset` returned."""
         self.steps = self._decisions = 0
         self._total = self._unpaid = 0.0
-        self._figures = Figures()
+        self._info_metrics = InfoMetrics()
         self.look(observation, info, over=False)
         self.sensor.see(observation, first=True)
-        board, index = self.board, self.index
-        board.percept.reward[index] = board.percept.elapsed[index] = 0
-        board.percept.figures[index] = 0
-        board.seed[index], board.next_seed[index], board.running[index] = seed, NO_SEED, True
+        buffer, index = self.buffer, self.index
+        buffer.time_step.reward[index] = buffer.time_step.elapsed[index] = 0
+        buffer.time_step.info_metrics[index] = 0
+        buffer.seed[index], buffer.next_seed[index], buffer.running[index] = seed, NO_SEED, True
 
     def absorb(self, result: Any) -> bool:
         """Take in what one `step` returned, and say whether the episode is over."""
@@ -117,13 +117,13 @@ class Lane:
         self.terminated = terminated
         self._over = over = self._ended or self.steps >= self._limit
         if info:
-            self._figures.add(info)
+            self._info_metrics.add(info)
         self.look(observation, info, over)
         return over
 
     def publish(self) -> Episode | None:
         """Write the outcome of one action, and return the episode if that finished it."""
-        board, index, codec = self.board, self.index, self.codec
+        buffer, index, codec = self.buffer, self.index, self.codec
         self.sensor.see(self.observation, first=False)
         reward, terminated, self._unpaid = self._unpaid, self.terminated, 0.0
         self.reward = reward
@@ -135,17 +135,19 @@ class Lane:
         self._rewards[index] = self._learning_rewards[index] = reward
         if self._rescales:
             self._learning_rewards[index] = codec.rewards(reward, self._decisions, terminated)
-        if codec.figures:
-            board.percept.figures[index] = self._figures.so_far(codec.figures, self._over)
+        if codec.info_metrics:
+            buffer.time_step.info_metrics[index] = self._info_metrics.so_far(
+                codec.info_metrics, self._over
+            )
         self._terminations[index] = terminated
         self._truncations[index] = self._over and not terminated
         if not self._over:
             return None
-        board.running[index] = False
-        for last, now in zip(arrays_of(board.final), arrays_of(board.percept), strict=True):
+        buffer.running[index] = False
+        for last, now in zip(arrays_of(buffer.final), arrays_of(buffer.time_step), strict=True):
             last[index] = now[index]
         cut = not self._ended and codec.limit == DEFAULT_LIMIT
-        return Episode(index, self._total, self._decisions, cut, self._figures.summary())
+        return Episode(index, self._total, self._decisions, cut, self._info_metrics.summary())
 
     def where(self, action: Any) -> str:
         shown = action.tolist() if isinstance(action, np.ndarray | np.generic) else action
@@ -166,8 +168,10 @@ class Lane:
 class EnvLane(Lane):
     """A lane with an environment of its own, made when it is first needed."""
 
-    def __init__(self, index: int, codec: Codec, board: Board, make: Callable[[], Any]) -> None:
-        super().__init__(index, codec, board)
+    def __init__(
+        self, index: int, codec: Codec, buffer: StepBuffer, make: Callable[[], Any]
+    ) -> None:
+        super().__init__(index, codec, buffer)
         self._make, self._repeats = make, range(codec.perception.action_repeat - 1)
         self.env: Any = None
         self._seeds_slowly, self._unseeded_steps = False, 0
@@ -187,7 +191,7 @@ class EnvLane(Lane):
             and self._unseeded_steps < _STEPS_BETWEEN_SLOW_SEEDINGS
         )
         self._unseeded_steps *= skips
-        self.board.seeded[self.index] = not skips
+        self.buffer.seeded[self.index] = not skips
         try:
             self.begin(seed, *unpack_reset(self.env.reset(seed=None if skips else seed)))
         except (Exception, SystemExit) as error:
@@ -200,7 +204,7 @@ class EnvLane(Lane):
             self.steps += 1
             over = self.absorb(self.env.step(action))
             for _ in self._repeats:
-                encoded, actions = self.board.action[self.index], self.codec.actions
+                encoded, actions = self.buffer.action[self.index], self.codec.actions
                 if over or not actions.allows(self.sensor.mask, encoded):
                     break
                 self.steps += 1
@@ -212,17 +216,19 @@ class EnvLane(Lane):
 
 
 class LaneGroup:
-    """The lanes of one board that this process steps."""
+    """The lanes of one buffer that this process steps."""
 
-    def __init__(self, rows: range, codec: Codec, board: Board, make: Callable[[], Any]) -> None:
-        self.lanes = [EnvLane(index, codec, board, make) for index in rows]
-        self._codec, self._board, self._rows = codec, board, slice(rows.start, rows.stop)
+    def __init__(
+        self, rows: range, codec: Codec, buffer: StepBuffer, make: Callable[[], Any]
+    ) -> None:
+        self.lanes = [EnvLane(index, codec, buffer, make) for index in rows]
+        self._codec, self._buffer, self._rows = codec, buffer, slice(rows.start, rows.stop)
 
     def advance(self) -> list[Episode]:
-        """Do what the board asks of each lane, and return the episodes that finished."""
-        board, rows, finished = self._board, self._rows, []
-        actions = self._codec.actions.members(board.action[rows])
-        orders = board.running[rows].tolist(), board.next_seed[rows].tolist()
+        """Do what the buffer asks of each lane, and return the episodes that finished."""
+        buffer, rows, finished = self._buffer, self._rows, []
+        actions = self._codec.actions.members(buffer.action[rows])
+        orders = buffer.running[rows].tolist(), buffer.next_seed[rows].tolist()
         for lane, action, running, seed in zip(self.lanes, actions, *orders, strict=True):
             if running:
                 if (episode := lane.step(action)) is None:

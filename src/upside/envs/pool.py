@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from upside.core.codec import Codec
 from upside.core.reports import Episode
-from upside.envs.board import Board
 from upside.envs.lane import Lane, LaneGroup
+from upside.envs.step_buffer import StepBuffer
 
 if TYPE_CHECKING:
-    from upside.envs.crew import Crew
+    from upside.workers.group import WorkerGroup
 
 
 def shares(lanes: int, processes: int) -> list[range]:
@@ -24,9 +24,9 @@ def shares(lanes: int, processes: int) -> list[range]:
 
 
 class Lanes(Protocol):
-    """Environments that do what their board asks."""
+    """Environments that do what their buffer asks."""
 
-    board: Board
+    buffer: StepBuffer
     independent: bool  # whether one lane can start an episode while others are in theirs
 
     @property
@@ -48,25 +48,25 @@ class Pool:
     independent = True
 
     def __init__(
-        self, lanes: int, codec: Codec, make: Callable[[], Any], crew: Crew | None = None
+        self, lanes: int, codec: Codec, make: Callable[[], Any], group: WorkerGroup | None = None
     ) -> None:
-        self._workers = crew.ready(codec) if crew else []
+        self._workers = group.ready(codec) if group else []
         ours, *theirs = shares(lanes, len(self._workers) + 1)
         memory = None
-        if crew and self._workers:
-            self._number, crew.boards = crew.boards, crew.boards + 1
+        if group and self._workers:
+            self._number, group.buffers = group.buffers, group.buffers + 1
             # The file has no name, so nothing is left behind however the run ends.
             with tempfile.TemporaryFile() as file:
-                file.truncate(Board.size(codec.spec, lanes))
+                file.truncate(StepBuffer.size(codec.spec, lanes))
                 memory = mmap.mmap(file.fileno(), 0)
                 for worker, rows in zip(self._workers, theirs, strict=True):
                     worker.send((lanes, rows), file.fileno())
-        self.board = Board(codec.spec, lanes, memory)
-        self._group = LaneGroup(ours, codec, self.board, make)
+        self.buffer = StepBuffer(codec.spec, lanes, memory)
+        self._group = LaneGroup(ours, codec, self.buffer, make)
         self.local = self._group.lanes
 
     def restart(self) -> None:
-        self.board.clear()
+        self.buffer.clear()
 
     def advance(self) -> list[Episode]:
         for worker in self._workers:

@@ -15,8 +15,8 @@ import numpy as np
 from upside.core.codec import Codec, RewardScale
 from upside.core.reports import Episode
 from upside.core.seeds import Purpose, SeedStream
-from upside.envs.board import NO_SEED
 from upside.envs.pool import Lanes, Pool
+from upside.envs.step_buffer import NO_SEED
 
 _STEPS, _MOST_STEPS = 200, 2_000
 _FEWEST_TIMED, _TIMING_SECONDS = 5, 0.3
@@ -33,15 +33,15 @@ class Cost(NamedTuple):
 
 def random_play(lanes: Lanes, codec: Codec) -> Iterator[list[Episode]]:
     """Advance the lanes without end, always from the same seeds, yielding what finishes."""
-    board, rng = lanes.board, np.random.default_rng(0)
+    buffer, rng = lanes.buffer, np.random.default_rng(0)
     seeds = map(SeedStream.of(0, Purpose.SELECTION).at, itertools.count())
     lanes.restart()
     while True:
-        for lane in range(board.lanes):
-            if board.next_seed[lane] == NO_SEED:
-                board.next_seed[lane] = next(seeds)
-            if board.running[lane]:
-                board.action[lane] = codec.actions.sample(board.percept.mask[lane], rng)
+        for lane in range(buffer.lanes):
+            if buffer.next_seed[lane] == NO_SEED:
+                buffer.next_seed[lane] = next(seeds)
+            if buffer.running[lane]:
+                buffer.action[lane] = codec.actions.sample(buffer.time_step.mask[lane], rng)
         yield lanes.advance()
 
 
@@ -50,7 +50,7 @@ def fingerprint(make: Callable[[], Any], codec: Codec, steps: int = 16) -> str:
     digest = hashlib.sha256()
     with contextlib.closing(Pool(1, codec, make)) as pool:
         for _ in itertools.islice(random_play(pool, codec), steps):
-            digest.update(pool.board.bytes.data)
+            digest.update(pool.buffer.bytes.data)
     return digest.hexdigest()
 
 
@@ -98,7 +98,7 @@ class Probe:
 
     def _step(self) -> None:
         lanes, numbers = self._lanes, self._codec.observations.numbers
-        stepping = [lane for lane in lanes.local if lanes.board.running[lane.index]]
+        stepping = [lane for lane in lanes.local if lanes.buffer.running[lane.index]]
         self._numbers += [numbers(lane.observation).astype(float) for lane in stepping]
         wall, processor = time.perf_counter(), time.thread_time()
         self._lengths += [episode.length for episode in next(self._play)]

@@ -1,4 +1,4 @@
-"""Reading transitions from a log of boards."""
+"""Reading transitions from a log of buffers."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from upside.core.experience import Percept, Trajectory
-from upside.envs.board import percept_of
+from upside.core.experience import TimeStep, Trajectory
+from upside.envs.step_buffer import time_step_of
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -27,24 +27,24 @@ def _own(array: np.ndarray) -> np.ndarray:
     return copy
 
 
-def copy_of(percept: Percept, index: Any) -> Percept:
-    vector, images, *rest = percept
+def copy_of(time_step: TimeStep, index: Any) -> TimeStep:
+    vector, images, *rest = time_step
     pictures = tuple(_own(image[index]) for image in images)
-    return Percept(_own(vector[index]), pictures, *(_own(array[index]) for array in rest))
+    return TimeStep(_own(vector[index]), pictures, *(_own(array[index]) for array in rest))
 
 
 def transitions(
     records: dict[str, np.ndarray], carries: np.ndarray, before: Any, after: Any
 ) -> Trajectory:
     """Each transition leads from one record to the next."""
-    percepts = percept_of(records)
+    time_steps = time_step_of(records)
     return Trajectory(
-        percept=copy_of(percepts, before),
+        time_step=copy_of(time_steps, before),
         carry=carries if isinstance(before, slice) else carries[before],
         action=_own(records["action"][after]),
         reward=_own(records["learning_reward"][after]),
         terminated=_own(records["terminated"][after]),
         truncated=_own(records["truncated"][after]),
         valid=_own(records["running"][before]),
-        next_percept=copy_of(percepts, after),
+        next_time_step=copy_of(time_steps, after),
     )

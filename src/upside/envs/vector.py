@@ -12,8 +12,8 @@ from upside.core.codec import MASK_KEY, Codec
 from upside.core.errors import UsageError
 from upside.core.reports import Episode
 from upside.core.spaces import row_of
-from upside.envs.board import NO_SEED, Board
 from upside.envs.lane import Lane, env_name, fault, unpack_reset, unpack_step
+from upside.envs.step_buffer import NO_SEED, StepBuffer
 
 
 def is_vector(env: Any) -> bool:
@@ -53,10 +53,10 @@ class VectorLanes:
 
     def __init__(self, env: Any, codec: Codec) -> None:
         self._env, self._codec, count = env, codec, lane_count(env)
-        self.board = Board(codec.spec, count)
-        self.local = [Lane(index, codec, self.board) for index in range(count)]
-        # Idle lanes keep their masks apart, since the board still shows how their episodes ended.
-        spare = Board(codec.spec, count)
+        self.buffer = StepBuffer(codec.spec, count)
+        self.local = [Lane(index, codec, self.buffer) for index in range(count)]
+        # Idle lanes keep their masks apart, since the buffer still shows how their episodes ended.
+        spare = StepBuffer(codec.spec, count)
         self._idle = [Lane(index, codec, spare) for index in range(count)]
         mode = getattr(env, "metadata", {}).get("autoreset_mode", AutoresetMode.NEXT_STEP)
         inner = getattr(env, "unwrapped", env)
@@ -74,7 +74,7 @@ class VectorLanes:
         self._rng = np.random.default_rng(0)
 
     def restart(self) -> None:
-        self.board.clear()
+        self.buffer.clear()
         self._started = False
 
     def advance(self) -> list[Episode]:
@@ -85,13 +85,13 @@ class VectorLanes:
         except Exception as error:
             where = self._where
             if isinstance(where, Lane):
-                action = self.board.action[where.index, None]
+                action = self.buffer.action[where.index, None]
                 where = where.where(self._codec.actions.members(action)[0])
             failure = fault(env_name(self._env), "step" if stepping else "reset", error, where)
             raise failure from failure.__cause__
 
     def _reset(self) -> list[Episode]:
-        seeds = np.maximum(self.board.next_seed, 0).tolist()
+        seeds = np.maximum(self.buffer.next_seed, 0).tolist()
         seeding = {} if _is_envpool(self._env) else {"seed": seeds if self._of_copies else seeds[0]}
         starts = self._rows(*unpack_reset(self._env.reset(**seeding)))
         self._started = True
@@ -100,17 +100,17 @@ class VectorLanes:
         return []
 
     def _step(self) -> list[Episode]:
-        board, actions = self.board, self._codec.actions
-        for index in np.flatnonzero(~board.running).tolist():
-            board.action[index] = actions.sample(self._idle[index].sensor.mask, self._rng)
+        buffer, actions = self.buffer, self._codec.actions
+        for index in np.flatnonzero(~buffer.running).tolist():
+            buffer.action[index] = actions.sample(self._idle[index].sensor.mask, self._rng)
         observations, rewards, terminated, truncated, infos = unpack_step(
-            self._env.step(actions.decode(board.action))
+            self._env.step(actions.decode(buffer.action))
         )
         ended = np.logical_or(terminated, truncated)
         rows, finished = self._rows(observations, infos), []
         for lane, (observation, info) in zip(self.local, rows, strict=True):
             index = lane.index
-            if board.running[index]:
+            if buffer.running[index]:
                 if ended[index] and self._mode is AutoresetMode.SAME_STEP:
                     observation, info = infos["final_obs"][index], info.get("final_info", {})
                 lane.steps += 1
@@ -134,7 +134,7 @@ class VectorLanes:
                 for reset, new, old in zip(resetting, starts, rows, strict=True)
             ]
         awaiting_start = ended & (self._mode is AutoresetMode.NEXT_STEP)
-        for index in np.flatnonzero(~board.running & ~awaiting_start).tolist():
+        for index in np.flatnonzero(~buffer.running & ~awaiting_start).tolist():
             self._begin(self.local[index], *rows[index])
         return finished
 
@@ -149,11 +149,11 @@ class VectorLanes:
         return rows
 
     def _begin(self, lane: Lane, observation: Any, info: dict[str, Any]) -> None:
-        seed = int(self.board.next_seed[lane.index])
+        seed = int(self.buffer.next_seed[lane.index])
         if seed != NO_SEED:
             self._where = f"lane {lane.index}, at the start of an episode"
             lane.begin(seed, observation, info)
-            self.board.seeded[lane.index] = True
+            self.buffer.seeded[lane.index] = True
         else:
             self._idle[lane.index].look(observation, info, over=False)
 

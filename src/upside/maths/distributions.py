@@ -20,8 +20,8 @@ def option_table(
     scores: Float[Array, "*batch options"], mask: Bool[Array, "*batch options"], spec: Spec
 ) -> Float[Array, "*batch choices widest"]:
     """Give each choice a row, in which illegal and missing options score `ILLEGAL`."""
-    scores, counts = jnp.where(mask, scores, ILLEGAL), np.array(spec.choices, int)
-    widest = max(spec.choices, default=1)
+    scores, counts = jnp.where(mask, scores, ILLEGAL), np.array(spec.discrete_sizes, int)
+    widest = max(spec.discrete_sizes, default=1)
     if (counts == widest).all():
         return scores.reshape(*scores.shape[:-1], len(counts), widest)
     exists = np.arange(widest) < counts[:, None]
@@ -52,8 +52,8 @@ class Distribution(NamedTuple):
     @classmethod
     def of(cls, outputs: Array, log_std: Array, mask: Array, spec: Spec) -> Distribution:
         """Read a network's outputs: a logit for each option, then a mean for each dial."""
-        logits = option_table(outputs[..., : spec.options], mask, spec)
-        return cls(logits, outputs[..., spec.options :], log_std)
+        logits = option_table(outputs[..., : spec.discrete_values], mask, spec)
+        return cls(logits, outputs[..., spec.discrete_values :], log_std)
 
     def sample(self, noise: Float[Array, "*batch noise"]) -> Float[Array, "*batch action"]:
         """Draw by the Gumbel-max rule and the inverse normal, so that ½ gives the mode."""
@@ -82,9 +82,14 @@ class Distribution(NamedTuple):
 
 def random_action(spec: Spec, mask: Array, noise: Array) -> Float[Array, "action"]:
     """Draw uniformly from the legal options and the bounded dials, normally for the others."""
-    flat = Distribution.of(jnp.zeros(spec.options + spec.dials), jnp.zeros(spec.dials), mask, spec)
-    choices, dials = jnp.split(flat.sample(noise), [len(spec.choices)])
-    uniform = 2 * noise[-1 - spec.dials : -1] - 1
+    flat = Distribution.of(
+        jnp.zeros(spec.discrete_values + spec.continuous_dims),
+        jnp.zeros(spec.continuous_dims),
+        mask,
+        spec,
+    )
+    choices, dials = jnp.split(flat.sample(noise), [len(spec.discrete_sizes)])
+    uniform = 2 * noise[-1 - spec.continuous_dims : -1] - 1
     return jnp.concatenate([choices, jnp.where(np.array(spec.bounded, bool), uniform, dials)])
 
 
@@ -105,5 +110,5 @@ def best_action(
     outputs: Float[Array, "outputs"], mask: Array, spec: Spec
 ) -> Float[Array, "action"]:
     """Read outputs as an action: the highest legal option of each choice, then the dials."""
-    choices = option_table(outputs[: spec.options], mask, spec).argmax(-1)
-    return jnp.concatenate([choices, outputs[spec.options :]])
+    choices = option_table(outputs[: spec.discrete_values], mask, spec).argmax(-1)
+    return jnp.concatenate([choices, outputs[spec.discrete_values :]])

@@ -27,9 +27,11 @@ _UNEXPLAINED = 0.05  # share of the variance of new returns, above which credits
 
 def _terms(action: Array, seen: Array, spec: Spec) -> Float[Array, "*batch terms"]:
     """Return φ: a constant, the options chosen, the dials and what they led to, and squares."""
-    owners = np.repeat(np.arange(len(spec.choices)), spec.choices)[:_WIDEST]
-    options = np.array([option for count in spec.choices for option in range(count)][:_WIDEST])
-    dials = action[..., len(spec.choices) :][..., :_WIDEST].clip(-1, 1)
+    owners = np.repeat(np.arange(len(spec.discrete_sizes)), spec.discrete_sizes)[:_WIDEST]
+    options = np.array(
+        [option for count in spec.discrete_sizes for option in range(count)][:_WIDEST]
+    )
+    dials = action[..., len(spec.discrete_sizes) :][..., :_WIDEST].clip(-1, 1)
     numbers = seen[..., : min(spec.numbers, _WIDEST)]
     one, chosen = jnp.ones_like(action[..., :1]), action[..., owners] == options
     return jnp.concatenate([one, chosen, dials, dials**2, numbers, numbers**2], axis=-1)
@@ -54,12 +56,12 @@ class LateRewards(NamedTuple):
     def redistribute(self, episodes: Trajectory, spec: Spec) -> tuple[LateRewards, Array]:
         """Return the rewards to learn from. They change only if late and well explained."""
         lasts = episodes.valid & (episodes.terminated | episodes.truncated)
-        firsts = episodes.percept.elapsed == 0
+        firsts = episodes.time_step.elapsed == 0
         rewards = jnp.where(episodes.valid, episodes.reward, 0)
         state = self._replace(late=self.late & (lasts | (rewards == 0)).all())
 
         def credited() -> tuple[LateRewards, Array]:
-            terms = _terms(episodes.action, episodes.next_percept.vector, spec)
+            terms = _terms(episodes.action, episodes.next_time_step.vector, spec)
             terms = jnp.where(episodes.valid[..., None], terms, 0)
             sums = so_far(terms, firsts[..., None])
             left_over = jnp.where(lasts, rewards - sums @ state.weights, 0)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from upside.core.experience import Percept, Trajectory
+from upside.core.experience import TimeStep, Trajectory
 from upside.core.protocols import NeuralAlgorithm, State
 from upside.core.settings import setting
 from upside.core.spec import Spec
@@ -62,29 +62,29 @@ class Actor(eqx.Module):
         inputs, memory = self.encoder.size, settings.memory_size * settings.memory
         self.cell = _memory_cell(inputs, memory, draw) if memory else None
         self.size = inputs + memory
-        widths = (self.size, *settings.net_arch, spec.options + spec.dials)
+        widths = (self.size, *settings.net_arch, spec.discrete_values + spec.continuous_dims)
         self.head = MLP(widths, settings.activation, draw, last_gain=0.01)
-        self.log_std = jnp.full(spec.dials, settings.log_std_init, jnp.float32)
+        self.log_std = jnp.full(spec.continuous_dims, settings.log_std_init, jnp.float32)
 
     def initial_carry(self, noise: Array) -> Array:
         return jnp.zeros(self.size - self.encoder.size)
 
-    def __call__(self, carry: Array, percept: Percept, noise: Array) -> tuple[Array, Array]:
-        carry, features = self.perceive(carry, percept)
-        return carry, self.distribution(features, percept.mask).sample(noise)
+    def __call__(self, carry: Array, time_step: TimeStep, noise: Array) -> tuple[Array, Array]:
+        carry, features = self.perceive(carry, time_step)
+        return carry, self.distribution(features, time_step.mask).sample(noise)
 
     def distribution(self, features: Array, mask: Array) -> Distribution:
         return Distribution.of(self.head(features), self.log_std, mask, self.spec)
 
-    def perceive(self, carry: Array, percept: Percept) -> tuple[Array, Array]:
+    def perceive(self, carry: Array, time_step: TimeStep) -> tuple[Array, Array]:
         """Return the next carry and the features, for independent steps."""
-        encoded = self.encoder(percept)
+        encoded = self.encoder(time_step)
         carry = self._remember(carry, encoded)
         return carry, jnp.concatenate([encoded, carry], axis=-1)
 
-    def perceive_sequences(self, carry: Array, percept: Percept) -> Float[Array, "B L size"]:
+    def perceive_sequences(self, carry: Array, time_step: TimeStep) -> Float[Array, "B L size"]:
         """Return features for [B, L] runs of steps, with the gradient flowing along each run."""
-        encoded = self.encoder(percept)
+        encoded = self.encoder(time_step)
         if self.cell is None:
             return encoded
 
@@ -93,18 +93,18 @@ class Actor(eqx.Module):
             carry = self._remember(jnp.where(elapsed[:, None] == 0, 0, carry), encoded)
             return carry, carry
 
-        _, carries = jax.lax.scan(step, carry[:, 0], (encoded.swapaxes(0, 1), percept.elapsed.T))
+        _, carries = jax.lax.scan(step, carry[:, 0], (encoded.swapaxes(0, 1), time_step.elapsed.T))
         return jnp.concatenate([encoded, carries.swapaxes(0, 1)], axis=-1)
 
-    def carries(self, percept: Percept) -> Float[Array, "T lanes memory"]:
+    def carries(self, time_step: TimeStep) -> Float[Array, "T lanes memory"]:
         """Return the memory that the actor would have had before each step of whole episodes."""
-        blank = jnp.zeros((percept.elapsed.shape[1], self.size - self.encoder.size))
+        blank = jnp.zeros((time_step.elapsed.shape[1], self.size - self.encoder.size))
 
-        def step(carry: Array, seen: Percept) -> tuple[Array, Array]:
+        def step(carry: Array, seen: TimeStep) -> tuple[Array, Array]:
             carry = jnp.where(seen.elapsed[:, None] == 0, 0, carry)
             return self.perceive(carry, seen)[0], carry
 
-        return jax.lax.scan(step, blank, percept)[1]
+        return jax.lax.scan(step, blank, time_step)[1]
 
     def _remember(self, carry: Array, encoded: Array) -> Array:
         if self.cell is None:
@@ -112,7 +112,7 @@ class Actor(eqx.Module):
         return jnp.vectorize(self.cell.__call__, signature="(i),(h)->(h)")(encoded, carry)
 
     def observe(self, trajectory: Trajectory) -> Actor:
-        return replace(self, encoder=self.encoder.observe(trajectory.percept, trajectory.valid))
+        return replace(self, encoder=self.encoder.observe(trajectory.time_step, trajectory.valid))
 
 
 class Critic(eqx.Module):
@@ -172,8 +172,8 @@ class ActorCritic(NamedTuple):
 
     def terms(self, steps: Trajectory, targets: Array) -> tuple[Array, dict[str, Array]]:
         """Return log π of the actions in [B, L] runs of steps, the value loss and the entropy."""
-        features = self.actor.perceive_sequences(steps.carry, steps.percept)
-        distribution = self.actor.distribution(features, steps.percept.mask)
+        features = self.actor.perceive_sequences(steps.carry, steps.time_step)
+        distribution = self.actor.distribution(features, steps.time_step.mask)
         errors, entropy = self.critic.error(features, targets), distribution.entropy()
         return distribution.log_prob(steps.action), {"value_loss": errors, "entropy": entropy}
 
@@ -181,13 +181,15 @@ class ActorCritic(NamedTuple):
         """Score a window in one batch, with the weights and statistics that acted in it."""
 
         def score(steps: Trajectory) -> tuple[Array, Array]:
-            _, features = self.actor.perceive(steps.carry, steps.percept)
-            log_prob = self.actor.distribution(features, steps.percept.mask).log_prob(steps.action)
+            _, features = self.actor.perceive(steps.carry, steps.time_step)
+            log_prob = self.actor.distribution(features, steps.time_step.mask).log_prob(
+                steps.action
+            )
             return log_prob, self.critic(features)
 
         def beyond(steps: Trajectory) -> Array:
-            carry, _ = self.actor.perceive(steps.carry, steps.percept)
-            return self.critic(self.actor.perceive(carry, steps.next_percept)[1])
+            carry, _ = self.actor.perceive(steps.carry, steps.time_step)
+            return self.critic(self.actor.perceive(carry, steps.next_time_step)[1])
 
         # The activations of a whole window of images would not fit in the cache, or in memory.
         log_prob, value = jax.lax.map(score, window) if self.actor.spec.images else score(window)

@@ -8,7 +8,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from upside.core.experience import Percept
+from upside.core.experience import TimeStep
 from upside.core.protocols import NeuralAlgorithm
 from upside.core.spec import Spec
 from upside.maths.calibration import Calibration
@@ -48,7 +48,11 @@ class Behaviour(eqx.Module):
     ) -> None:
         self.encoder = Encoder(spec, draw, settings.normalize, settings.encoder)
         self.repertoire, self.calibration = Repertoire.empty(spec), Calibration.empty()
-        widths = (self.size, *settings.net_arch, 2 * (1 + spec.options + spec.dials))
+        widths = (
+            self.size,
+            *settings.net_arch,
+            2 * (1 + spec.discrete_values + spec.continuous_dims),
+        )
         best, obedient = (MLP(widths, settings.activation, draw, last_gain=0.0) for _ in range(2))
         self.heads, self.ambition = (best, obedient), jnp.zeros(2)
         self.log_std, self.practising = jnp.float32(log_std), jnp.array(False)
@@ -64,13 +68,13 @@ class Behaviour(eqx.Module):
         """The number of features."""
         return self.encoder.size + self.repertoire.size
 
-    def features(self, encoded: Array, percept: Percept, order: Order) -> Array:
-        return jnp.concatenate([encoded, self.repertoire.features(order, percept)], axis=-1)
+    def features(self, encoded: Array, time_step: TimeStep, order: Order) -> Array:
+        return jnp.concatenate([encoded, self.repertoire.features(order, time_step)], axis=-1)
 
-    def consider(self, percept: Percept, order: Order) -> tuple[Array, Array, Array]:
+    def consider(self, time_step: TimeStep, order: Order) -> tuple[Array, Array, Array]:
         """Return the features, the advice, and the outputs to act on."""
-        encoded, ordered = self.encoder(percept), order.any[..., None]
-        features = self.features(encoded, percept, order)
+        encoded, ordered = self.encoder(time_step), order.any[..., None]
+        features = self.features(encoded, time_step, order)
         unordered = jnp.where(jnp.arange(self.size) < self.encoder.size, features, 0)
         advice, better = outputs(self.heads[0], unordered, 0.0, 0.0)
         usual, closer = outputs(self.heads[1], features, advice, self.repertoire.keenness(order))
@@ -78,7 +82,9 @@ class Behaviour(eqx.Module):
         return features, advice * ordered, jnp.where(ordered, obedient, best)
 
     def distribution(self, outputs: Array, mask: Array, log_std: Array) -> Distribution:
-        return Distribution.of(outputs, jnp.full(self.spec.dials, log_std), mask, self.spec)
+        return Distribution.of(
+            outputs, jnp.full(self.spec.continuous_dims, log_std), mask, self.spec
+        )
 
     def ranges(self) -> Float[Array, "quantities 2"]:
         return jnp.stack([self.repertoire.low, self.repertoire.high], axis=-1)
@@ -111,7 +117,7 @@ class Behaviour(eqx.Module):
         made_up = self.repertoire.practice(draws.reshape(3, -1))
         return jnp.where(self.practising, made_up.carry, self.order)
 
-    def __call__(self, carry: Array, percept: Percept, noise: Array) -> tuple[Array, Array]:
-        order = Order.of(carry).after(percept)
-        *_, chosen = self.consider(percept, order)
-        return order.carry, self.distribution(chosen, percept.mask, self.log_std).sample(noise)
+    def __call__(self, carry: Array, time_step: TimeStep, noise: Array) -> tuple[Array, Array]:
+        order = Order.of(carry).after(time_step)
+        *_, chosen = self.consider(time_step, order)
+        return order.carry, self.distribution(chosen, time_step.mask, self.log_std).sample(noise)

@@ -1,4 +1,4 @@
-"""From a percept to one vector of features."""
+"""From a time_step to one vector of features."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from upside.core.errors import UsageError
-from upside.core.experience import Percept, Results
+from upside.core.experience import Results, TimeStep
 from upside.core.spec import Path, Spec
 from upside.maths.moments import Moments
 from upside.networks.layers import ConvNet, Initialiser, replace
@@ -38,10 +38,10 @@ class Normaliser(eqx.Module):
         spec = self.spec
         return vector.reshape(*vector.shape[:-1], spec.frames, spec.vector_size // spec.frames)
 
-    def observe(self, percept: Percept, valid: Bool[Array, "T lanes"]) -> Normaliser:
-        newest = self.frames(percept.vector)[..., -1, : self.spec.numbers]
+    def observe(self, time_step: TimeStep, valid: Bool[Array, "T lanes"]) -> Normaliser:
+        newest = self.frames(time_step.vector)[..., -1, : self.spec.numbers]
         images = []
-        for moments, image in zip(self.images, percept.images, strict=True):
+        for moments, image in zip(self.images, time_step.images, strict=True):
             every = -(-len(image) // 4)  # four steps of every lane are pixels enough
             pixels = image[::every] / 255
             used = jnp.broadcast_to(valid[::every, :, None, None, None], pixels.shape)
@@ -61,12 +61,12 @@ class Normaliser(eqx.Module):
         numbers = self.numbers.merge(Moments(count, mean, variance))
         return Normaliser(numbers, self.images, self.flags * (mean == square), self.spec)
 
-    def __call__(self, percept: Percept) -> tuple[Array, Array, list[Array]]:
+    def __call__(self, time_step: TimeStep) -> tuple[Array, Array, list[Array]]:
         """Return standardised numbers and category indices, by frame, and standardised images."""
-        numbers, indices = jnp.split(self.frames(percept.vector), [self.spec.numbers], axis=-1)
+        numbers, indices = jnp.split(self.frames(time_step.vector), [self.spec.numbers], axis=-1)
         images = [
             moments.standardise(image / 255).clip(-_CLIP, _CLIP)
-            for moments, image in zip(self.images, percept.images, strict=True)
+            for moments, image in zip(self.images, time_step.images, strict=True)
         ]
         # Divided by its own small spread, a rare flag would drown the other inputs.
         variance = jnp.where(
@@ -114,7 +114,7 @@ class CustomFeatures(eqx.Module):
     spec: Spec = eqx.field(static=True)
 
     def __init__(self, make: Callable[..., Any], spec: Spec, draw: Initialiser) -> None:
-        example = _nested(spec, *Normaliser.empty(spec)(blank_percept(spec)))
+        example = _nested(spec, *Normaliser.empty(spec)(blank_time_step(spec)))
         self.weights, self.skeleton = eqx.partition(make(example, key=draw.key()), eqx.is_array)
         self.spec = spec
         if not all(map(eqx.is_inexact_array, jax.tree.leaves(self.weights))):
@@ -148,12 +148,12 @@ def _nested(spec: Spec, numbers: Array, indices: Array, images: list[Array]) -> 
     return below(())
 
 
-def blank_percept(spec: Spec) -> Percept:
-    """Return one percept of the right shapes and types."""
+def blank_time_step(spec: Spec) -> TimeStep:
+    """Return one time_step of the right shapes and types."""
     images = tuple(jnp.zeros(shape, jnp.uint8) for shape in spec.images)
-    mask = jnp.ones(spec.options, bool)
-    rest = jnp.zeros(()), jnp.zeros((), int), jnp.zeros(len(spec.figures))
-    return Percept(jnp.zeros(spec.vector_size), images, mask, *rest)
+    mask = jnp.ones(spec.discrete_values, bool)
+    rest = jnp.zeros(()), jnp.zeros((), int), jnp.zeros(len(spec.info_metrics))
+    return TimeStep(jnp.zeros(spec.vector_size), images, mask, *rest)
 
 
 class Encoder(eqx.Module):
@@ -169,20 +169,20 @@ class Encoder(eqx.Module):
     ) -> None:
         self.normaliser, self.adapts = Normaliser.empty(spec), normalize
         self.features = CustomFeatures(own, spec, draw) if own else StandardFeatures(spec, draw)
-        self.size = len(self.features(*self.normaliser(blank_percept(spec))))
+        self.size = len(self.features(*self.normaliser(blank_time_step(spec))))
 
     @property
     def spec(self) -> Spec:
         return self.normaliser.spec
 
-    def __call__(self, percept: Percept) -> Float[Array, "*batch size"]:
-        return self.features(*self.normaliser(percept))
+    def __call__(self, time_step: TimeStep) -> Float[Array, "*batch size"]:
+        return self.features(*self.normaliser(time_step))
 
-    def observe(self, percept: Percept, valid: Bool[Array, "T lanes"]) -> Self:
+    def observe(self, time_step: TimeStep, valid: Bool[Array, "T lanes"]) -> Self:
         """Return the encoder with these observations added to its statistics."""
         if not self.adapts:
             return self
-        return replace(self, normaliser=self.normaliser.observe(percept, valid))
+        return replace(self, normaliser=self.normaliser.observe(time_step, valid))
 
     def observe_sums(self, results: Results) -> Self:
         """The same, from the sums over whole episodes."""

@@ -1,6 +1,6 @@
 """What an agent is asked for, how a network sees that, and how far an episode missed it.
 
-The quantities that can be ordered are the return, then each of `Spec.figures`.
+The quantities that can be ordered are the return, then each of `Spec.info_metrics`.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from upside.core.experience import Percept, Trajectory
+from upside.core.experience import TimeStep, Trajectory
 from upside.core.spec import Spec
 from upside.maths.noise import uniform_noise
 from upside.maths.returns import at_the_end
@@ -51,21 +51,23 @@ class Order(NamedTuple):
         for_return = (1 - self.given[..., 0]) * jnp.where(self.any, _THRIFT, 1)
         return jnp.stack([for_return, self.any], axis=-1)
 
-    def after(self, percept: Percept) -> Order:
-        return self._replace(obtained=self.obtained + percept.reward[..., None])
+    def after(self, time_step: TimeStep) -> Order:
+        return self._replace(obtained=self.obtained + time_step.reward[..., None])
 
-    def standing(self, percept: Percept) -> Float[Array, "*batch quantities"]:
-        return jnp.concatenate([self.obtained, percept.figures], axis=-1)
+    def standing(self, time_step: TimeStep) -> Float[Array, "*batch quantities"]:
+        return jnp.concatenate([self.obtained, time_step.info_metrics], axis=-1)
 
     def in_hindsight(self, steps: Trajectory, seed: Array, limit: int) -> Order:
         """Return orders for what each step's episode went on to do, in place of these carries."""
-        after, ends = steps.next_percept, steps.ends[..., None]
-        standing = self.after(steps.percept).after(after).standing(after)
+        after, ends = steps.next_time_step, steps.ends[..., None]
+        standing = self.after(steps.time_step).after(after).standing(after)
         draws = uniform_noise(seed, jnp.zeros((), int), standing.size + ends.size)
         draws = at_the_end(draws.reshape(*ends.shape[:-1], -1), ends)
         length = at_the_end(after.elapsed[..., None], ends)
         horizon = jnp.where(draws[..., :1] < _WITH_HORIZON, length, limit)
-        return Order(at_the_end(standing, ends), _asked(draws[..., 1:]), horizon, self.obtained)
+        return Order(
+            at_the_end(standing, ends), _asked(draws[..., 1:]), horizon, self.obtained
+        )
 
 
 def _asked(draws: Float[Array, "*batch quantities"]) -> Float[Array, "*batch quantities"]:
@@ -83,7 +85,7 @@ class Repertoire(eqx.Module):
 
     @classmethod
     def empty(cls, spec: Spec) -> Repertoire:
-        zeros = jnp.zeros(1 + len(spec.figures))
+        zeros = jnp.zeros(1 + len(spec.info_metrics))
         return cls(zeros, zeros, jnp.zeros(()), spec)
 
     @property
@@ -120,16 +122,16 @@ class Repertoire(eqx.Module):
         shortfall = (self.high[0] - order.desired[..., :1]) / self.span[0]
         return order.given[..., :1] * (1 - shortfall / _KEEN).clip(0, 1)
 
-    def features(self, order: Order, percept: Percept) -> Float[Array, "*batch features"]:
+    def features(self, order: Order, time_step: TimeStep) -> Float[Array, "*batch features"]:
         """Describe what is still wanted, coarsely and finely. Without an order, all are zero."""
         low, high, limit = self.low, self.high, self.spec.limit
-        elapsed = percept.elapsed[..., None].astype(jnp.float32)
+        elapsed = time_step.elapsed[..., None].astype(jnp.float32)
         # Past its horizon an order stands until the episode's end.
         deadline = jnp.where(elapsed < order.horizon, jnp.minimum(order.horizon, limit), limit)
         left = jnp.maximum(deadline - elapsed, 1)
-        gap = order.desired - order.standing(percept)
+        gap = order.desired - order.standing(time_step)
 
-        summed = np.array([True, *(name.endswith("/sum") for name in self.spec.figures)])
+        summed = np.array([True, *(name.endswith("/sum") for name in self.spec.info_metrics)])
         size = jnp.maximum(jnp.maximum(abs(low), abs(high)), 1e-30)
         coarse = jnp.where(summed, gap / size, (order.desired - (low + high) / 2) / self.span)
         fine = jnp.where(summed, gap / size, gap / self.span * (elapsed > 0))
@@ -145,11 +147,11 @@ class Repertoire(eqx.Module):
         return jnp.concatenate(pieces, axis=-1).clip(-10, 10)
 
     def settle(
-        self, order: Order, percept: Percept, over: Array
+        self, order: Order, time_step: TimeStep, over: Array
     ) -> tuple[Array, Bool[Array, "..."]]:
         """Return the reward for meeting an order, and flag the steps that pay it."""
-        due = over | (percept.elapsed == order.horizon[..., 0])
-        misses = abs(order.desired - order.standing(percept)) / self.span
+        due = over | (time_step.elapsed == order.horizon[..., 0])
+        misses = abs(order.desired - order.standing(time_step)) / self.span
         return jnp.where(due, -(order.given * _cost(misses)).sum(-1), 0), due
 
     def outlook(self, order: Order, to_go: Array) -> Array:

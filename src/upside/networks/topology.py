@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from upside.core.experience import Percept
+from upside.core.experience import TimeStep
 from upside.maths.distributions import best_action
 from upside.networks.encoder import Encoder
 from upside.networks.layers import Memoryless, replace
@@ -155,8 +155,8 @@ class GraphPolicy(Memoryless):
         source, target, possible = _possible_links(self.links.shape, hidden, self.used)
         return possible & ((source < 0) | (target >= hidden))
 
-    def __call__(self, carry: Array, percept: Percept, noise: Array) -> tuple[Array, Array]:
-        inputs, hidden = jnp.append(self.encoder(percept), 1), len(self.activations)
+    def __call__(self, carry: Array, time_step: TimeStep, noise: Array) -> tuple[Array, Array]:
+        inputs, hidden = jnp.append(self.encoder(time_step), 1), len(self.activations)
 
         def fire(node: Array, sums: Array) -> Array:
             value = activate(self.activations[node], sums[node])
@@ -164,4 +164,4 @@ class GraphPolicy(Memoryless):
 
         direct = (inputs[:, None] * self.weights[: len(inputs)]).sum(0)
         outputs = jax.lax.fori_loop(0, _most(self.used), fire, direct)[hidden:]
-        return carry, best_action(outputs, percept.mask, self.encoder.spec)
+        return carry, best_action(outputs, time_step.mask, self.encoder.spec)

@@ -11,7 +11,7 @@ from upside.core.errors import import_extra
 from upside.report.results import Study
 from upside.report.study_plots import curves_png, scores_png
 from upside.report.text import number
-from upside.store.files import write_bytes
+from upside.storage.files import write_bytes
 
 PAGE = "report.html"
 _OF_SEEDS = (

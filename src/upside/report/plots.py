@@ -1,4 +1,4 @@
-"""Figures, drawn with Matplotlib."""
+"""Plots, drawn with Matplotlib."""
 
 from __future__ import annotations
 

@@ -13,8 +13,8 @@ import numpy as np
 
 from upside.report import statistics
 from upside.report.text import duration, number, printable, table
-from upside.store.files import read_json
-from upside.store.folder import FAILURE, METRICS, RESULT, RUN, RunFolder
+from upside.storage.files import read_json
+from upside.storage.folder import FAILURE, METRICS, RESULT, RUN, RunFolder
 
 
 @dataclass(frozen=True)

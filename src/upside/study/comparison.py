@@ -14,18 +14,18 @@ from upside.core.options import Options, ResumeOptions, StudyOptions
 from upside.core.protocols import Algorithm, Perception
 from upside.core.spec import Spec
 from upside.envs.source import Source, resolve
-from upside.envs.task import Task
+from upside.evaluation.evaluator import EPISODES
+from upside.evaluation.saved import describe_environment, reopening
 from upside.report.results import Study
 from upside.report.text import duration, number
-from upside.run.evaluation import describe_environment, reopening
-from upside.run.judge import EPISODES
-from upside.run.presets import Choice, choose
-from upside.store import trust
-from upside.store.files import read_json, reading, write_bytes
-from upside.store.folder import FAILURE, RESULT, STUDY, RunFolder
+from upside.storage import trust
+from upside.storage.files import read_json, reading, write_bytes
+from upside.storage.folder import FAILURE, RESULT, STUDY, RunFolder
 from upside.study.executors import executor
 from upside.study.jobs import Job
 from upside.study.plan import Entrant, Entrants, entrants, holding, read_study, run_folder
+from upside.task.task import Task
+from upside.training.presets import Choice, choose
 
 Say = Callable[[str], None]
 _SHARED = (

@@ -14,12 +14,12 @@ from typing import Any, Protocol
 import cloudpickle
 
 from upside.core.errors import EnvironmentFault, UsageError
-from upside.envs.cluster import Parcel, connect_to_ray
-from upside.envs.crew import Worker
-from upside.envs.task import cores
-from upside.store.files import read_json, write_bytes, write_json
-from upside.store.folder import FORMER_CHECKPOINT, RESULT, RUN
+from upside.storage.files import read_json, write_bytes, write_json
+from upside.storage.folder import FORMER_CHECKPOINT, RESULT, RUN
 from upside.study.jobs import ONE_THREAD, Job, Outcome, perform
+from upside.task.task import cores
+from upside.workers.cluster import Parcel, connect_to_ray
+from upside.workers.group import Worker
 
 _TIME_TO_SAVE = 30.0  # seconds that an interrupted run is given
 _LEG_SECONDS = 60.0  # a remote run sends its checkpoint home this often

@@ -14,10 +14,10 @@ from upside.core.errors import UpsideError
 from upside.core.options import EvaluationOptions, Options, ResumeOptions
 from upside.core.reports import Finished, Progress
 from upside.envs.source import load_object
-from upside.envs.worker import connect
-from upside.run.evaluation import evaluations
-from upside.run.launch import resuming, training
-from upside.store.folder import RUN
+from upside.evaluation.saved import evaluations
+from upside.storage.folder import RUN
+from upside.training.launch import resuming, training
+from upside.workers.main import connect
 
 # One thread a run: results then do not depend on the cores of the machine that makes them.
 ONE_THREAD = {"PJRT_NPROC": "1", "NPROC": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}

@@ -16,8 +16,8 @@ from upside.core.errors import UsageError
 from upside.core.protocols import Algorithm
 from upside.core.spec import Spec
 from upside.report.results import Entry, Run, Study
-from upside.store.files import locked, read_json, reading, to_json, write_json
-from upside.store.folder import RUN, STUDY, RunFolder
+from upside.storage.files import locked, read_json, reading, to_json, write_json
+from upside.storage.folder import RUN, STUDY, RunFolder
 
 Entrants = str | Sequence[Any] | Mapping[str, Any] | None
 
@@ -71,7 +71,7 @@ def _entrant(given: Any) -> Entrant:
 def entrants(given: Entrants, spec: Spec) -> list[Entrant]:
     """Read the user's list. With none, take one algorithm that fits from each family."""
     if given is None:
-        values = ["dqn"] * (not spec.dials) + ["sac"] * (not spec.choices)
+        values = ["dqn"] * (not spec.continuous_dims) + ["sac"] * (not spec.discrete_sizes)
         given = ["ppo", *values, "udrl-advantage", "es"]
     if isinstance(given, Mapping):
         return [_entrant(each)._replace(label=str(label)) for label, each in given.items()]

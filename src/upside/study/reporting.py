@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from upside.agent import load
 from upside.core.options import EnvOptions, EvaluationOptions, WatchOptions
+from upside.evaluation.saved import sweep
+from upside.evaluation.watching import CannotRender, watch
 from upside.report.page import Exhibit, check_extras, write_page
 from upside.report.plots import sweep_png
 from upside.report.results import Entry, Study
-from upside.run.agent import load
-from upside.run.evaluation import sweep
-from upside.run.watching import CannotRender, watch
-from upside.store.folder import DRAWING
+from upside.storage.folder import DRAWING
 from upside.study.plan import slug
 
 _CLIP_STEPS, _SWEEP_EPISODES = 500, 16

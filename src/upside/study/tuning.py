@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 from upside.core.errors import UpsideError, UsageError, import_extra
 from upside.report.results import Study
 from upside.report.text import number
-from upside.store import trust
-from upside.store.files import write_bytes, write_json
-from upside.store.folder import STUDY, RunFolder
+from upside.storage import trust
+from upside.storage.files import write_bytes, write_json
+from upside.storage.folder import STUDY, RunFolder
 from upside.study.comparison import Say, Setting, run_study
 from upside.study.executors import Executor, executor
 from upside.study.jobs import Job, Outcome

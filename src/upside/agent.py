@@ -1,0 +1,210 @@
+"""A trained policy that takes raw observations and gives members of the action space."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from upside import algorithms
+from upside.backend import prepare_jax
+from upside.collect.acting import BufferPolicy
+from upside.core.codec import Codec
+from upside.core.commands import Command, Commandable
+from upside.core.errors import OutOfRange, UsageError
+from upside.core.observations import BadValue
+from upside.core.protocols import Algorithm, Policy
+from upside.core.reports import Verdict
+from upside.core.sensor import Sensor, find_mask
+from upside.envs.info_metrics import InfoMetrics
+from upside.envs.step_buffer import StepBuffer
+from upside.storage.arrays import open_arrays, save_arrays
+from upside.storage.folder import POLICY, RunFolder, is_study
+
+
+def settings_to_json(algorithm: Algorithm[Any]) -> dict[str, Any]:
+    """Return the settings, with a custom encoder's name in place of its code."""
+    values = algorithm.values()
+    return {
+        k: getattr(v, "__name__", type(v).__name__) if callable(v) else v for k, v in values.items()
+    }
+
+
+def algorithm_from_json(name: str, settings: dict[str, Any], encoder: Any) -> Algorithm[Any]:
+    if settings.get("encoder"):
+        if encoder is None:
+            raise UsageError(
+                f"this policy has its own encoder, {settings['encoder']}, and files hold no code. "
+                "Give it again: encoder=Name in Python, or --encoder file.py:Name."
+            )
+        settings = settings | {"encoder": encoder}
+    return algorithms.named(name)(**settings)
+
+
+@jax.jit
+def _commanded(policy: Commandable, numbers: np.ndarray) -> Policy:
+    return policy.commanded(numbers)
+
+
+class Agent:
+    """Call `reset` before each episode, then `act` at each step.
+
+    Scaling, stacked frames, masks, memory and the command are all inside.
+    """
+
+    def __init__(
+        self,
+        algorithm: Algorithm[Any],
+        codec: Codec,
+        policy: Policy,
+        deterministic: bool,
+        steps: int,
+    ) -> None:
+        if jax.default_backend() != "cpu":  # one observation at a time is too little for a GPU
+            policy = jax.device_put(policy, jax.devices("cpu")[0])
+        self.algorithm, self.codec, self.policy = algorithm, codec, policy
+        self.deterministic = deterministic  # whether it takes its likeliest action
+        self.steps = steps  # that it was trained for
+        self.verdict: Verdict | None = None  # set by `train`
+        self.folder: Path | None = None  # of its run
+        self._buffer = StepBuffer(codec.spec, 1)
+        vector, images, mask, *_ = self._buffer.time_step
+        self._sensor = Sensor(codec, vector[0], [image[0] for image in images], mask[0])
+        self._rng = np.random.default_rng()
+        self._act: BufferPolicy | None = None
+
+    def __repr__(self) -> str:
+        return f"<Agent: {self.algorithm.name}, {self.steps:,} steps>"
+
+    @property
+    def ranges(self) -> dict[str, tuple[float, float]]:
+        """What can be ordered, "return" and any figures, each with the range that it has seen."""
+        if not isinstance(self.policy, Commandable):
+            return {}
+        bounds = np.asarray(self.policy.ranges()).tolist()
+        return dict(zip(("return", *self.codec.info_metrics), map(tuple, bounds), strict=True))
+
+    def commanded(self, command: Command) -> Policy:
+        """Return the policy that follows a command, and warn if that is out of its range."""
+        if command.is_empty:
+            return self.policy
+        if not isinstance(self.policy, Commandable):
+            raise UsageError(
+                f"a {self.algorithm.name} agent takes no commands. Train one with udrl-advantage."
+            )
+        numbers = command.numbers(self.codec.info_metrics)
+        for (name, (low, high)), asked in zip(self.ranges.items(), numbers, strict=False):
+            if asked < low - 1e-4 * abs(low) or asked > high + 1e-4 * abs(high):
+                warnings.warn(
+                    f"a {name.removesuffix('/last')} of {asked:,.6g} is outside what this "
+                    f"agent has seen. It can deliver {low:,.6g} to {high:,.6g}.",
+                    OutOfRange,
+                    stacklevel=3,
+                )
+        return _commanded(self.policy, np.array(numbers, np.float32))
+
+    def reset(
+        self,
+        seed: int | None = None,
+        *,
+        desired_return: float | None = None,
+        desired: dict[str, float] | None = None,
+        horizon: int | None = None,
+    ) -> None:
+        """Begin an episode. `seed` fixes the agent's own chance; the rest command a UDRL agent."""
+        command = Command(desired_return=desired_return, desired=desired, horizon=horizon)
+        self.begin(self.commanded(command), seed)
+
+    def begin(self, policy: Policy, seed: int | None) -> None:
+        self._act = BufferPolicy(policy, self.codec.spec, self._buffer, not self.deterministic)
+        if seed is not None:
+            self._rng = np.random.default_rng(seed)
+        self._buffer.seed[0] = self._rng.integers(2**31) if seed is None else seed % 2**31
+        self._carry, self._buffer.time_step.elapsed[0] = self._act.blank_carry, 0
+        self._repeats_left, self._unpaid, self._info_metrics = 0, 0.0, InfoMetrics()
+
+    def act(
+        self, observation: Any, reward: float = 0.0, info: Mapping[str, Any] | None = None
+    ) -> Any:
+        """Return an action, given what the environment's last `reset` or `step` returned.
+
+        A UDRL agent needs `reward`, and `info` for an order on a figure.
+        A mask is read from `info["action_mask"]` or the observation.
+        """
+        if self._act is None:
+            self.reset()
+        assert self._act is not None
+        codec, time_step, action = self.codec, self._buffer.time_step, self._buffer.action
+        first = not time_step.elapsed[0]
+        if not (first or codec.delay_rewards):
+            self._unpaid += reward if isinstance(reward, float) else np.asarray(reward).item()
+        mask, _ = find_mask(observation, info or {}, None)
+        if mask is None and codec.mask_source:
+            warnings.warn(
+                f"the agent was trained with a mask from {codec.mask_source} and got none, so "
+                'it may act illegally. Pass info={"action_mask": mask}.',
+                stacklevel=2,
+            )
+        try:
+            if codec.info_metrics:
+                self._info_metrics.add({} if first else info or {})
+                time_step.info_metrics[0] = self._info_metrics.so_far(codec.info_metrics)
+            self._sensor.allow(mask)
+            if self._repeats_left and codec.actions.allows(self._sensor.mask, action[0]):
+                self._repeats_left -= 1
+                return codec.actions.members(action)[0]
+            self._sensor.see(observation, first)
+        except BadValue as error:
+            raise UsageError(f"agent.act() was given {error}") from None
+        time_step.reward[0], self._unpaid = self._unpaid, 0.0
+        _, self._carry = self._act(self._carry)
+        self._repeats_left = codec.perception.action_repeat - 1
+        time_step.elapsed[0] += 1
+        return codec.actions.members(action)[0]
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the policy into a folder that holds no run, for `upside.load`."""
+        target = RunFolder(folder)
+        target.check_free()
+        target.path.mkdir(parents=True, exist_ok=True)
+        self.write(target.path / POLICY)
+
+    def write(self, path: Path) -> None:
+        header = {
+            "algorithm": self.algorithm.name,
+            "settings": settings_to_json(self.algorithm),
+            "codec": self.codec.to_json(),
+            "deterministic": self.deterministic,
+            "steps": self.steps,
+        }
+        save_arrays(path, self.policy, header)
+
+
+def load(run: str | os.PathLike[str], *, encoder: Callable[..., Any] | None = None) -> Agent:
+    """Return the agent of a run's folder, or of a policy file. No code in either is run.
+
+    A policy with its own encoder needs that class again, as `encoder`.
+    """
+    path = Path(run).expanduser()
+    if not path.exists():
+        raise UsageError(f"there is no run at {run}")
+    if is_study(path):
+        raise UsageError(f"{run} is a study. Name one of the runs in it, such as {run}/ppo/seed-0.")
+    path = path / POLICY if path.is_dir() else path
+    prepare_jax()
+    with open_arrays(path) as file:
+        header = file.header
+        algorithm = algorithm_from_json(header["algorithm"], header["settings"], encoder)
+        codec = Codec.from_json(header["codec"])
+        like = jax.eval_shape(
+            lambda: algorithm.policy(algorithm.init(codec.spec, jax.random.key(0)))
+        )
+        policy = file.tree(like)
+        agent = Agent(algorithm, codec, policy, header["deterministic"], header["steps"])
+    agent.folder = path.parent.absolute()
+    return agent

@@ -1,0 +1,110 @@
+"""Matching a table's columns to the parts of a space, or inferring a space from them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from upside.core.errors import UsageError
+from upside.core.spaces import assemble, field_name, leaves
+from upside.datasets.table import plain
+
+PREFIXES = {
+    "mask": "action_mask|mask",
+    "observation": "observations?|obs|state",
+    "action": "actions?",
+    "info": "infos?",
+}
+_MOST_OPTIONS = 64
+
+
+def role_of(name: str) -> tuple[str | None, str]:
+    """Split a column's plain name into what its prefix says that it is, and the rest."""
+    for role, prefix in PREFIXES.items():
+        if found := re.fullmatch(rf"(?:{prefix})(?:_(.+)|(\d*))", name):
+            return role, found[1] or found[2]
+    return None, name
+
+
+def _indexed(name: str) -> tuple[str, tuple[int, ...]]:
+    """Split "pipeline_2_0" into "pipeline" and (2, 0)."""
+    found = re.fullmatch(r"(.*?)((?:(?:^|_)\d+)*)", name)
+    assert found is not None
+    return found[1], tuple(map(int, re.findall(r"\d+", found[2])))
+
+
+def infer_space(role: str, columns: dict[str, np.ndarray], file: str) -> gym.Space[Any]:
+    """Make a Box of each numbered family of columns. A few whole actions make a Discrete."""
+    families: dict[str, dict[tuple[int, ...], np.ndarray]] = {}
+    for name, values in columns.items():
+        key, index = _indexed(name)
+        families.setdefault(key, {})[index] = values[np.isfinite(values)]
+    if not families:
+        example = "obs_level" if role == "observation" else "action"
+        raise UsageError(f"{file} has no {role} column, such as {example}")
+    found: dict[str, gym.Space[Any]] = {}
+    for key, family in families.items():
+        indices = sorted(family)
+        shape = tuple(
+            len({index[axis : axis + 1] for index in indices}) for axis in range(len(indices[0]))
+        )
+        if np.prod(shape) != len(indices) or len(set(map(len, indices))) > 1:
+            raise UsageError(f"in {file}, the numbers of the columns of {role} {key} leave gaps")
+        low, high = (
+            np.reshape([f(family[i].tolist() or [0]) for i in indices], shape) for f in (min, max)
+        )
+        whole = all((values % 1 == 0).all() for values in family.values())
+        if role == "observation":
+            found[key] = spaces.Box(-np.inf, np.inf, shape, np.float64)
+        elif whole and (high - (start := np.minimum(low, 0)) < _MOST_OPTIONS).all():
+            counts, start = (high - start + 1).astype(int), start.astype(int)
+            found[key] = (
+                spaces.MultiDiscrete(counts, start=start)
+                if shape
+                else spaces.Discrete(int(counts), start=int(start))
+            )
+        else:
+            found[key] = spaces.Box(low.astype(np.float32), high.astype(np.float32), shape)
+    return found[""] if list(found) == [""] else spaces.Dict(found)
+
+
+def names_for(
+    space: gym.Space[Any], role: str, present: Iterable[str], file: str
+) -> list[list[str]]:
+    """Return the columns that hold each leaf. They are numbered by axis or flat, from 0 or 1."""
+    present, chosen = set(present), []
+    for path, leaf in leaves(space, role):
+        stem, size = plain("_".join(map(str, path))), int(np.prod(leaf.shape))
+        numberings = [list(np.ndindex(leaf.shape)), list(np.ndindex(size))] + [[()]] * (size == 1)
+        ways = [
+            [
+                "_".join([*[stem] * bool(stem), *(str(i + base) for i in index)])
+                for index in numbering
+            ]
+            for base in (0, 1)
+            for numbering in numberings
+        ]
+        names = max(ways, key=lambda way: len(present.intersection(way)))
+        for missing in (name for name in names if name not in present):
+            column = "_".join(filter(None, ["obs" if role == "observation" else role, missing]))
+            raise UsageError(
+                f"{file} has no column {column}, for {field_name(role, path)} in {leaf}"
+            )
+        chosen.append(names)
+    return chosen
+
+
+def gather(
+    space: gym.Space[Any], names: list[list[str]], columns: dict[str, np.ndarray], rows: Any
+) -> Any:
+    """Return these rows as a nested batch of members of the space."""
+    arrays = (
+        np.stack([columns[name][rows] for name in own], axis=-1).reshape(-1, *leaf.shape)
+        for own, (_, leaf) in zip(names, leaves(space, ""), strict=True)
+    )
+    return assemble(space, arrays.__next__)

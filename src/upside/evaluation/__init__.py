@@ -1,0 +1,1 @@
+"""Playing episodes to score, choose, record and watch policies."""

@@ -1,0 +1,1 @@
+"""An opened environment: what a probe found out, its identity, and lanes of it on request."""
