@@ -17,6 +17,7 @@ from upside.core.spec import Spec
 from upside.maths.descent import Descent, scheduled
 from upside.maths.moments import Moments, masked_mean
 from upside.networks.actor_critic import Actor, ActorCritic, ActorSettings, Appraisal
+from upside.networks.layers import refilled
 
 _ADVANTAGES_REMEMBERED = 5_000
 
@@ -58,6 +59,11 @@ class A2C(ActorSettings[State]):
     def init(self, spec: Spec, key: Array) -> State:
         networks = ActorCritic.create(self, spec, key)
         return State(networks, self.descent.init(networks), Moments.empty())
+
+    def warm_start(self, state: State, policy: Actor, trained: State | None) -> State:
+        source = trained or state
+        networks = refilled(state.networks, (policy, source.networks.critic))
+        return state._replace(networks=networks, advantages=source.advantages)
 
     def policy(self, state: State) -> Actor:
         return state.networks.actor

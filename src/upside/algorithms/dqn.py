@@ -27,7 +27,7 @@ from upside.maths.descent import Descent, falling, scheduled, towards
 from upside.maths.distributions import option_table, pick, random_action
 from upside.maths.moments import masked_mean
 from upside.networks.encoder import Encoder
-from upside.networks.layers import MLP, Initialiser, Memoryless, replace
+from upside.networks.layers import MLP, Initialiser, Memoryless, refilled, replace
 
 _PRIORITY_EXPONENT, _FIRST_CORRECTION = 0.6, 0.4
 
@@ -133,6 +133,12 @@ class DQN(OffPolicy[State]):
         values, room = old.levels[-1].ravel(), Priorities.empty(state.replay.slots.reward.size)
         priorities = room.set(jnp.arange(len(values)), values)._replace(highest=old.highest)
         return state._replace(learner=state.learner._replace(priorities=priorities))
+
+    def warm_start(self, state: State, policy: EpsilonGreedy, trained: State | None) -> State:
+        online = refilled(state.learner.online, policy.network)
+        target = refilled(online, trained.learner.target) if trained else online
+        learner = state.learner._replace(online=online, target=target)
+        return state._replace(learner=learner, scale=(trained or state).scale)
 
     def policy(self, state: State) -> EpsilonGreedy:
         # Sampling, for where the best action alone gets stuck, keeps the last ε. ½ stays greedy.

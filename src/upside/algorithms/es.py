@@ -22,7 +22,7 @@ from upside.maths.descent import Descent, scheduled
 from upside.maths.distributions import best_action
 from upside.maths.evolution import Strategy
 from upside.networks.encoder import Encoder
-from upside.networks.layers import MLP, Initialiser, Memoryless, replace
+from upside.networks.layers import MLP, Initialiser, Memoryless, refilled, replace
 
 
 class DirectPolicy(Memoryless):
@@ -88,6 +88,10 @@ class ES(NeuralAlgorithm[State]):
         policy = DirectPolicy(encoder, MLP(widths, self.activation, draw, last_gain=0.0))
         descent = Descent(self.optimizer)
         return State(policy, Strategy.around(policy.weights(), self.n_delta, descent, draw.key()))
+
+    def warm_start(self, state: State, policy: DirectPolicy, trained: State | None) -> State:
+        policy = refilled(state.policy, policy)
+        return State(policy, state.strategy._replace(centre=policy.weights()))
 
     def policy(self, state: State) -> DirectPolicy:
         return state.policy

@@ -19,7 +19,7 @@ from upside.maths.batches import minibatches, sequences
 from upside.maths.descent import Descent, scheduled
 from upside.maths.moments import Moments, masked_mean
 from upside.networks.actor_critic import Actor, ActorCritic, ActorSettings, Appraisal
-from upside.networks.layers import replace
+from upside.networks.layers import refilled, replace
 
 _CLONING_ROUNDS, _CLONING_RATE = 6, 3e-3
 _CLONING_ENTROPY, _NARROWEST_CLONE = 0.05, -2.0  # a clone must still have something to explore with
@@ -66,6 +66,10 @@ class PPO(ActorSettings[State], Imitator[State]):
     def init(self, spec: Spec, key: Array) -> State:
         networks = ActorCritic.create(self, spec, key)
         return State(networks, self.descent.init(networks), jnp.array(False))
+
+    def warm_start(self, state: State, policy: Actor, trained: State | None) -> State:
+        critic = (trained or state).networks.critic
+        return state._replace(networks=refilled(state.networks, (policy, critic)))
 
     def policy(self, state: State) -> Actor:
         return state.networks.actor

@@ -23,6 +23,7 @@ from upside.maths.descent import Descent, scheduled
 from upside.maths.moments import Moments, masked_mean
 from upside.maths.returns import reward_to_go
 from upside.networks.actor_critic import Actor, ActorCritic, ActorSettings, Critic
+from upside.networks.layers import refilled
 
 _CHUNK = 256  # steps whose gradient is taken at once
 _BATCHES_REMEMBERED = 4
@@ -63,6 +64,11 @@ class REINFORCE(ActorSettings[State], Episodic[State]):
         actor, critic = ActorCritic.create(self, spec, key)
         optimiser = Descent(self.optimizer).init(actor)
         return State(actor, optimiser, critic, _CRITIC_DESCENT.init(critic), Moments.empty())
+
+    def warm_start(self, state: State, policy: Actor, trained: State | None) -> State:
+        source = trained or state
+        actor, critic = refilled((state.actor, state.critic), (policy, source.critic))
+        return state._replace(actor=actor, critic=critic, past_credit=source.past_credit)
 
     def policy(self, state: State) -> Actor:
         return state.actor

@@ -23,7 +23,7 @@ from upside.maths.descent import Descent, falling, scheduled, towards
 from upside.maths.distributions import normal_noise, random_action, squashed_normal
 from upside.maths.moments import masked_mean
 from upside.networks.encoder import Encoder
-from upside.networks.layers import MLP, Initialiser, Memoryless, replace
+from upside.networks.layers import MLP, Initialiser, Memoryless, refilled, replace
 
 _DESCENT = Descent("adam")
 
@@ -118,6 +118,14 @@ class SAC(OffPolicy[State]):
         )
         learner = Learner(actor, _DESCENT.init(actor), critics, _DESCENT.init(critics), critics)
         return State(learner, self.new_replay(spec), ValueScale.empty(), jnp.zeros(()))
+
+    def warm_start(self, state: State, policy: SquashedPolicy, trained: State | None) -> State:
+        source = (trained or state).learner
+        actor = refilled(state.learner.actor, source.actor._replace(head=policy.head))
+        critics = refilled(state.learner.critics, source.critics._replace(encoder=policy.encoder))
+        target = refilled(critics, source.target) if trained else critics
+        learner = state.learner._replace(actor=actor, critics=critics, target=target)
+        return state._replace(learner=learner, scale=(trained or state).scale)
 
     def policy(self, state: State) -> SquashedPolicy:
         encoder = state.learner.critics.encoder

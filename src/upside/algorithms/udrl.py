@@ -28,7 +28,7 @@ from upside.maths.moments import Moments, masked_mean
 from upside.maths.noise import uniform_noise
 from upside.maths.returns import at_the_end, reward_to_go
 from upside.networks.encoder import Encoder, blank_time_step
-from upside.networks.layers import ACTIVATIONS, MLP, Dense, Initialiser, replace
+from upside.networks.layers import ACTIVATIONS, MLP, Dense, Initialiser, refilled, replace
 
 Command = Float[Array, "*batch 2"]  # desired return, horizon
 _DESCENT = Descent("adam")
@@ -145,6 +145,9 @@ class UDRL(Imitator[State], Episodic[State]):
 
     def behaviour(self, state: State, clock: Clock) -> Behaviour:
         return state.behaviour
+
+    def warm_start(self, state: State, policy: Behaviour, trained: State | None) -> State:
+        return state._replace(behaviour=refilled(state.behaviour, policy))
 
     def policy(self, state: State) -> Behaviour:
         return replace(state.behaviour, spread=jnp.zeros(()))

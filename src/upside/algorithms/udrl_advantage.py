@@ -29,7 +29,7 @@ from upside.maths.returns import generalised_advantage, so_far
 from upside.networks.actor_critic import Critic
 from upside.networks.behaviour import Behaviour, outputs
 from upside.networks.encoder import Encoder
-from upside.networks.layers import MLP, Initialiser, replace
+from upside.networks.layers import MLP, Initialiser, refilled, replace
 from upside.networks.orders import Order
 
 _DESCENT = Descent("adam", max_norm=2.0)
@@ -131,6 +131,14 @@ class AdvantageUDRL(Imitator[State], Episodic[State]):
         tutor, zero = Tutor(critic, optimiser, (Moments.empty(),) * 2), jnp.zeros(())
         scores = {"return": zero, "miss": zero}
         return State(behaviour, (tutor, tutor), LateRewards.empty(spec), zero, scores)
+
+    def warm_start(self, state: State, policy: Behaviour, trained: State | None) -> State:
+        tutors = (
+            refilled(ours, theirs._replace(optimiser=ours.optimiser))
+            for ours, theirs in zip(state.tutors, (trained or state).tutors, strict=True)
+        )
+        behaviour = refilled(state.behaviour, policy)
+        return state._replace(behaviour=behaviour, tutors=(next(tutors), next(tutors)))
 
     def policy(self, state: State) -> Behaviour:
         return state.behaviour

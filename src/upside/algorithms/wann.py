@@ -22,7 +22,7 @@ from upside.maths.batches import take
 from upside.maths.descent import Descent
 from upside.maths.evolution import Strategy, pareto_fronts
 from upside.networks.encoder import Encoder
-from upside.networks.layers import Initialiser, replace
+from upside.networks.layers import Initialiser, refilled, replace
 from upside.networks.topology import Genome, GraphPolicy
 
 _FINE_WEIGHTS = tuple(quarter / 4 for quarter in range(-12, 13) if quarter)
@@ -103,6 +103,14 @@ class WANN(Algorithm[State]):
             champion.weights.ravel(), self.members // 2, _DESCENT, draw.key()
         )
         return State(genomes, jnp.zeros(self.members), strategy, champion)
+
+    def warm_start(self, state: State, policy: GraphPolicy, trained: State | None) -> State:
+        """The first generation is the policy's graph, and mutations of it."""
+        parent = Genome(policy.links, jnp.zeros_like(policy.links), policy.activations, policy.used)
+        draws = jax.scipy.special.ndtr(jnp.resize(state.strategy.directions, (self.population, 4)))
+        children = jax.vmap(parent.mutated)(draws)
+        genomes = jax.tree.map(lambda all, first: all.at[0].set(first), children, parent)
+        return self.crown(state._replace(genomes=genomes), refilled(state.champion, policy))
 
     def policy(self, state: State) -> GraphPolicy:
         return state.champion

@@ -58,6 +58,19 @@ class OffPolicy(NeuralAlgorithm[State]):
         )
         return state._replace(replay=state.replay._replace(slots=slots))
 
+    def shift_rewards(self, state: Any, amount: Array) -> Any:
+        slots = state.replay.slots
+
+        def shift(_: Array, held: tuple[Array, ValueScale]) -> tuple[Array, ValueScale]:
+            rewards = held[0] + amount
+            return rewards, held[1].shifted(amount, jnp.where(slots.acted, rewards, 0))
+
+        # A loop of one pass or none costs nothing when idle, where a `cond` would copy the rewards.
+        passes = jnp.asarray(amount != 0, int)
+        rewards, scale = jax.lax.fori_loop(0, passes, shift, (slots.reward, state.scale))
+        replay = state.replay._replace(slots=slots._replace(reward=rewards))
+        return state._replace(replay=replay, scale=scale)
+
     def updates_due(self, credit: Array, steps: Array, clock: Clock) -> tuple[Array, Array]:
         """Return the updates that these steps have earned, and the fraction left for next time."""
         credit += steps * self.updates_per_step * (clock.steps + steps >= self.learning_starts)
@@ -82,6 +95,14 @@ class ValueScale(NamedTuple):
         seen = jnp.append(jnp.where(window.valid, window.reward, 0), self.extremes)
         rewards = self.rewards.merge(Moments.of(window.reward, window.valid))
         return ValueScale(rewards, jnp.stack([seen.min(), seen.max()]))
+
+    def shifted(self, amount: Array, held: Array) -> ValueScale:
+        """Add `amount` to every reward so far. `held` are those in replay, already shifted."""
+        # An extreme of zero may be no reward at all, so replay says where that end now lies.
+        extremes = jnp.where(self.extremes == 0, 0, self.extremes + amount)
+        seen = jnp.array([*extremes, held.min(), held.max(), 0])
+        mean = self.rewards.mean + amount * (self.rewards.size > 0)
+        return ValueScale(self.rewards._replace(mean=mean), jnp.stack([seen.min(), seen.max()]))
 
     @property
     def unit(self) -> Array:

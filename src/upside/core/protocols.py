@@ -112,6 +112,18 @@ class Algorithm(Perception, ABC, Generic[State]):
         """Return a state that was made `within` fewer steps, with the room of these settings."""
         return state
 
+    def warm_start(self, state: State, policy: Any, trained: State | None) -> State:
+        """Return a fresh state changed so that it acts as another run's policy does.
+
+        `trained` is that run's last state, if it is known. Its critic, target networks and value
+        statistics are taken over; its replay and its optimisers are not.
+        """
+        raise UsageError(f"{self.name} cannot start from another run")
+
+    def shift_rewards(self, state: State, amount: Tensor) -> State:
+        """Add `amount` to every reward that the state holds. Zero changes nothing."""
+        return state
+
     @abstractmethod
     def plan(self, spec: Spec) -> Plan:
         """Say what experience an iteration needs, or refuse a task that does not fit."""

@@ -24,6 +24,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "norm_relu": lambda x: jax.nn.relu(jax.nn.standardize(x)),
 }
 Module = TypeVar("Module", bound=eqx.Module)
+Tree = TypeVar("Tree")
 
 
 def replace(module: Module, **fields: Any) -> Module:
@@ -32,6 +33,11 @@ def replace(module: Module, **fields: Any) -> Module:
     for name, value in fields.items():
         object.__setattr__(changed, name, value)
     return changed
+
+
+def refilled(tree: Tree, source: Any) -> Tree:
+    """Return a tree with the arrays of `source`. Its static fields stay its own."""
+    return jax.tree.unflatten(jax.tree.structure(tree), jax.tree.leaves(source))
 
 
 class Initialiser:

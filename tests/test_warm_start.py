@@ -1,0 +1,91 @@
+"""Starting from another run's policy, and moving the rewards that a state holds."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import upside
+from upside import algorithms
+from upside.core.protocols import Algorithm
+from upside.core.spec import Part, Spec
+from upside.maths.moments import Moments
+from upside.storage.arrays import named_leaves
+
+# The beginnings of the names of what comes from the other run's last state.
+INHERITED = {
+    "reinforce": ("critic.", "past_credit."),
+    "a2c": ("networks.critic.", "advantages."),
+    "ppo": ("networks.critic.",),
+    "dqn": ("learner.target.", "scale."),
+    "sac": ("learner.critics.twins.", "learner.target.", "learner.actor.log_", "scale."),
+    "udrl-advantage": tuple(f"tutors.{i}.{x}." for i in "01" for x in ("critic", "advantages")),
+}
+
+
+def spec_for(name):
+    actions = ((), (True,)) if name == "sac" else ((2,), ())
+    return Spec((Part((), "numbers", (2,)),), 1, *actions, limit=4)
+
+
+def filled(algorithm, spec, seed):
+    """Return a state whose floats are all random, without compiling anything."""
+    rng = np.random.default_rng(seed)
+    shapes = jax.eval_shape(lambda: algorithm.init(spec, jax.random.key(0)))
+    return jax.tree.map(lambda like: rng.random(like.shape).astype(like.dtype), shapes)
+
+
+@pytest.mark.parametrize("whole", [True, False])
+@pytest.mark.parametrize("name", algorithms.CLASS_NAMES)
+def test_a_warm_start_takes_the_policy_and_the_critic_and_nothing_else(name, whole):
+    spec, kind = spec_for(name), algorithms.named(name)
+    ours, theirs = (
+        kind(**{"buffer_size": size} if hasattr(kind, "buffer_size") else {}) for size in (9, 999)
+    )
+    longer = dataclasses.replace(spec, limit=9)
+    state, trained = filled(ours, spec, 0), filled(theirs, longer, 1)
+    policy = theirs.policy(filled(theirs, longer, 2))
+    result = jax.jit(ours.warm_start)(state, policy, trained if whole else None)
+
+    assert jax.tree.structure(result) == jax.tree.structure(state)
+    np.testing.assert_equal(
+        *(list(map(np.array, jax.tree.leaves(each))) for each in (ours.policy(result), policy))
+    )
+    before, other = dict(named_leaves(state)), dict(named_leaves(trained))
+    for key, array in named_leaves(result):
+        assert array.shape == before[key].shape
+        if "optimiser" in key or key.startswith(("replay.", "store.")):
+            np.testing.assert_array_equal(array, before[key], key)
+        elif whole and key.startswith(INHERITED.get(name, ())):
+            np.testing.assert_array_equal(array, other[key], key)
+    if name == "es":
+        np.testing.assert_array_equal(result.strategy.centre, policy.weights())
+    if name == "wann":
+        np.testing.assert_array_equal(result.genomes.enabled[0], policy.links)
+
+
+def test_an_algorithm_without_a_warm_start_says_so():
+    with pytest.raises(upside.UsageError, match="ppo cannot start from another run"):
+        Algorithm.warm_start(upside.PPO(), None, None, None)
+
+
+@pytest.mark.parametrize("name", ["dqn", "sac"])
+def test_shifting_rewards_moves_replay_and_its_statistics(name):
+    algorithm = algorithms.named(name)(buffer_size=1, n_envs=1)
+    state = filled(algorithm, spec_for(name), 0)
+    rewards = np.full(state.replay.shape, -0.0, np.float32)
+    rewards[:2, 0] = 1, 3
+    slots = state.replay.slots._replace(reward=rewards, acted=rewards > 0)
+    scale = type(state.scale)(Moments(*jnp.array([2.0, 2, 1])), jnp.array([0.0, 3]))
+    state = state._replace(replay=state.replay._replace(slots=slots), scale=scale)
+    shift = jax.jit(algorithm.shift_rewards)
+
+    for old, new in zip(*map(jax.tree.leaves, (state, shift(state, 0.0))), strict=True):
+        assert np.array(old).tobytes() == np.array(new).tobytes()
+    lowered = shift(state, -10.0)
+    assert lowered.replay.slots.reward[:2, 0].tolist() == [-9, -7]
+    assert list(lowered.scale.rewards) == [2, -8, 1]
+    assert lowered.scale.extremes.tolist() == [-9, 0]
+    assert shift(state, 10.0).scale.extremes.tolist() == [0, 13]
