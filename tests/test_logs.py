@@ -1,7 +1,8 @@
-"""Recording episodes, and learning from Minari datasets and CSV files."""
+"""Learning from Minari datasets and CSV files."""
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import h5py
@@ -16,11 +17,15 @@ from test_awkward import Everything
 
 import upside
 from upside.cli.main import run
+from upside.core import machine
 from upside.core.actions import ActionCodec
 from upside.core.codec import Codec
 from upside.core.protocols import Perception
+from upside.datasets.dataset import LoggedEpisode
 from upside.datasets.experience import experience_of
+from upside.datasets.minari_files import MinariWriter
 from upside.datasets.opening import open_logs
+from upside.datasets.table import Table
 
 CLEAN = """episode,step,obs_0,obs_1,action,reward,terminated,share
 a,0,0,0.25,1,1200.5,0,1
@@ -37,7 +42,7 @@ def experience(name, env=Collect, **codec):
 
 def from_csv(text):
     Path("log.csv").write_text(text, "utf-8", newline="")
-    return experience("log.csv", figures=("share/last",))
+    return experience("log.csv", info_metrics=("share/last",))
 
 
 def test_a_csv_gives_these_transitions():
@@ -49,7 +54,7 @@ def test_a_csv_gives_these_transitions():
     assert steps.terminated.ravel().tolist() == [False, True, False]
     assert steps.truncated.ravel().tolist() == [False, False, True]
     assert steps.time_step.info_metrics.ravel().tolist() == [0, 1, 0]
-    assert steps.next_time_step.figures.ravel().tolist() == [1, 0.5, 1]
+    assert steps.next_time_step.info_metrics.ravel().tolist() == [1, 0.5, 1]
 
 
 _HEADER, *_ROWS = CLEAN.splitlines(keepends=True)
@@ -66,6 +71,10 @@ _HEADER, *_ROWS = CLEAN.splitlines(keepends=True)
         CLEAN.replace("obs_0,obs_1", "Observation[1], Observation[2]").replace(
             "reward", "Reward ($)"
         ),
+        CLEAN.replace("\na,", "\n#1,").replace("\nb,", "\n# 2,"),
+        "# " + CLEAN.replace("\nb,0", "\n# pump off, then restarted\nb,0"),
+        "# columns: episode, step, reward, and so on\nState, action, reward\n" + CLEAN,
+        "# setting\n" * 200 + CLEAN.replace("\nb,0", f"\n{_HEADER}b,0"),
         _HEADER + "".join(_ROWS[i] for i in (1, 2, 0, 3)),
         "".join(line.partition(",")[2].partition(",")[2] for line in (_HEADER, *_ROWS)),
     ],
@@ -79,7 +88,7 @@ def test_a_csv_as_people_save_it_reads_the_same(text):
     [
         ("-2.25", "oops", "line 3: reward is 'oops', not a number"),
         ("0.75", "", "line 4: obs_1 is empty"),
-        ("0.75,1", "0.75,7", r"line 4 .*action of 7.0, outside Discrete\(2\)"),
+        ("0.75,1", "0.75,7", r"line 4 has an action of 7.0, outside Discrete\(2\)"),
         ("a,1", "a,2", "line 3: step 2 follows step 0"),
         ("1200.5,0", "1200.5,1", "line 2: the episode ends here"),
         ("1200.5", "1200,5", "line 2 has 9 cells"),
@@ -89,6 +98,9 @@ def test_a_csv_as_people_save_it_reads_the_same(text):
         ("share", "OBS 1", "2 columns named"),
         ("share", "observation_1", "both obs_1 and observation_1"),
         ("-2.25", '"-2,25"', "mixes decimal marks"),
+        ("0,1\na,1", '0,"1\na,1', "line 2 has a quote that is not closed"),
+        ("episode", "c,0,0,0.5,1,1,1,1\nepisode", "line 1 has data above the header"),
+        ("a,1,1,0.5", "#N/A,#N/A,1,0.5", "line 3: step is '#N/A'"),
     ],
 )
 def test_a_bad_row_is_named(old, new, message):
@@ -99,6 +111,82 @@ def test_a_bad_row_is_named(old, new, message):
 def test_an_ambiguous_number_is_not_guessed():
     with pytest.raises(upside.UsageError, match=r"1\.200 could have decimals"):
         from_csv("episode;obs_0;obs_1;action;reward\n1;0;0;1;1.200\n")
+
+
+def test_a_percentage_is_not_guessed_where_the_space_runs_to_100():
+    Path("log.csv").write_text("episode,obs,action,reward\n1,0,50%,1\n")
+    with pytest.raises(upside.UsageError, match=r"line 2: action is 50%, .* 0\.5 or 50"):
+        experience("log.csv", with_actions(spaces.Box(0, 100, ())))
+
+
+def with_actions(space):
+    return SimpleNamespace(observation_space=spaces.Box(0, 1, ()), action_space=space)
+
+
+def write_one_action(kind, action):
+    if kind == "csv":
+        Path("logs").write_text(f"episode,obs,action,reward\n1,0,{action},1\n")
+        return
+    anything = spaces.Box(-np.inf, np.inf, (), np.float64)
+    with MinariWriter(Path("logs"), (anything, anything), "test") as writer:
+        writer.add(LoggedEpisode(np.zeros(2), np.array([action]), np.ones(1), True, {}, str), 0)
+
+
+@pytest.mark.parametrize("kind", ["csv", "minari"])
+@pytest.mark.parametrize(
+    ("space", "action"),
+    [
+        (spaces.Box(-1, 1, ()), 50),
+        (spaces.Box(-1, 1, ()), -1.01),
+        (spaces.Box(0, 1e6, ()), -1),
+        (spaces.Box(1000, 1001, ()), 1001.1),
+        (spaces.Box(0, np.inf, ()), -0.01),
+        (spaces.Box(0, 9, (), int), 2.5),
+        (spaces.Discrete(3), 0.5),
+    ],
+)
+def test_an_action_is_never_moved_silently(kind, space, action):
+    write_one_action(kind, action)
+    with pytest.raises(upside.UsageError, match=rf" [12] has an action of {action}, outside"):
+        experience("logs", with_actions(space))
+
+
+def test_an_action_that_was_rounded_past_its_bound_counts_as_that_bound():
+    write_one_action("csv", 3.142)
+    steps = experience("logs", with_actions(spaces.Box(-np.pi, np.pi, ())))
+    assert steps.action.ravel().tolist() == [1]
+
+
+@pytest.mark.parametrize(("limit", "length"), [({}, 10_003), ({"limit": 5}, 12)])
+def test_an_episode_is_never_cut(limit, length):
+    rows = [f"0,1,{step},{step == length - 1}\n" for step in range(length)]
+    Path("log.csv").write_text("obs,action,reward,done\n" + "".join(rows))
+    steps = experience("log.csv", with_actions(spaces.Discrete(2)), **limit)
+    assert steps.reward.ravel().tolist() == list(range(length))
+    assert np.flatnonzero(steps.terminated).tolist() == [length - 1]
+    assert not steps.truncated.any()
+
+
+@pytest.mark.parametrize("rows", [50_000, 500])
+def test_a_csv_is_sized_before_it_is_loaded(rows, monkeypatch):
+    Path("log.csv").write_text("episode,obs,action,reward" + ",," * 100 + "\n1,0,1,1" * rows)
+    monkeypatch.setattr(machine, "available_memory", lambda: 10**6)
+    monkeypatch.setattr(Table, "rows", None)
+    with pytest.raises(upside.UsageError, match=r"loading log\.csv would need .* GB"):
+        open_logs("log.csv", None)
+
+
+@pytest.mark.parametrize("large", ["metadata", "infos"])
+def test_a_minari_dataset_is_sized_before_it_is_loaded(large):
+    write_one_action("minari", 0.0)
+    if large == "infos":
+        with h5py.File("logs/data/main_data.hdf5", "a") as file:
+            file.create_dataset("episode_0/infos/map", (2, 10**7, 10**7), "f4", chunks=(1, 9, 9))
+    else:
+        metadata = Path("logs/data/metadata.json")
+        metadata.write_text(json.dumps(json.loads(metadata.read_text()) | {"total_steps": 10**14}))
+    with pytest.raises(upside.UsageError, match=r"loading logs would need [\d,.]+ GB"):
+        open_logs("logs", None)
 
 
 def test_without_an_environment_the_spaces_come_from_the_columns():
@@ -171,8 +259,9 @@ def test_a_dataset_from_minaris_own_collector_is_read_and_checked(monkeypatch):
         experience("taxi/test-v0", env)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["udrl", "udrl-advantage"])
-def test_logs_alone_make_an_agent_that_takes_orders(name, capfd):
+def test_logs_alone_make_an_agent_that_takes_commands(name, capfd):
     assert run("record tasks:Collect --policy tasks:Moody --episodes 200 --out logs".split()) == 0
     capfd.readouterr()
     assert run(f"train --data logs --algo {name} --set log_epochs=80 --out run --json".split()) == 0
@@ -187,6 +276,7 @@ def test_logs_alone_make_an_agent_that_takes_orders(name, capfd):
     assert upside.evaluate(agent, Collect, episodes=8).mean >= 7
 
 
+@pytest.mark.slow
 def test_ppo_clones_the_logs_and_keeps_that_while_it_trains():
     def rule(observation):  # one that rewards alone would never teach, since all earn the same
         return (int(observation[0]) + 1) % 3

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
+import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -20,7 +22,7 @@ PREFIXES = {
     "action": "actions?",
     "info": "infos?",
 }
-_MOST_OPTIONS = 64
+_MOST_DISCRETE_VALUES = 64
 
 
 def role_of(name: str) -> tuple[str | None, str]:
@@ -56,12 +58,13 @@ def infer_space(role: str, columns: dict[str, np.ndarray], file: str) -> gym.Spa
         if np.prod(shape) != len(indices) or len(set(map(len, indices))) > 1:
             raise UsageError(f"in {file}, the numbers of the columns of {role} {key} leave gaps")
         low, high = (
-            np.reshape([f(family[i].tolist() or [0]) for i in indices], shape) for f in (min, max)
+            np.reshape([f(family[i]) if family[i].size else 0 for i in indices], shape)
+            for f in (np.min, np.max)
         )
         whole = all((values % 1 == 0).all() for values in family.values())
         if role == "observation":
             found[key] = spaces.Box(-np.inf, np.inf, shape, np.float64)
-        elif whole and (high - (start := np.minimum(low, 0)) < _MOST_OPTIONS).all():
+        elif whole and (high - (start := np.minimum(low, 0)) < _MOST_DISCRETE_VALUES).all():
             counts, start = (high - start + 1).astype(int), start.astype(int)
             found[key] = (
                 spaces.MultiDiscrete(counts, start=start)
@@ -74,10 +77,13 @@ def infer_space(role: str, columns: dict[str, np.ndarray], file: str) -> gym.Spa
 
 
 def names_for(
-    space: gym.Space[Any], role: str, present: Iterable[str], file: str
+    space: gym.Space[Any], role: str, columns: Mapping[str, str], file: str
 ) -> list[list[str]]:
-    """Return the columns that hold each leaf. They are numbered by axis or flat, from 0 or 1."""
-    present, chosen = set(present), []
+    """Return the columns that hold each leaf, of those given by their names without a prefix.
+
+    Entries are numbered by axis or flat, from 0 or 1.
+    """
+    present, chosen = set(columns), []
     for path, leaf in leaves(space, role):
         stem, size = plain("_".join(map(str, path))), int(np.prod(leaf.shape))
         numberings = [list(np.ndindex(leaf.shape)), list(np.ndindex(size))] + [[()]] * (size == 1)
@@ -95,16 +101,19 @@ def names_for(
             raise UsageError(
                 f"{file} has no column {column}, for {field_name(role, path)} in {leaf}"
             )
-        chosen.append(names)
+        chosen.append([columns[name] for name in names])
+    for name, count in collections.Counter(itertools.chain(*chosen)).most_common(1):
+        if count > 1:
+            raise UsageError(f"in {file}, the column {name} fits {count} parts of the {role}")
     return chosen
 
 
 def gather(
-    space: gym.Space[Any], names: list[list[str]], columns: dict[str, np.ndarray], rows: Any
+    space: gym.Space[Any], names: list[list[str]], column: Callable[[str], np.ndarray]
 ) -> Any:
-    """Return these rows as a nested batch of members of the space."""
+    """Return a nested batch of members of the space, from the columns of each leaf."""
     arrays = (
-        np.stack([columns[name][rows] for name in own], axis=-1).reshape(-1, *leaf.shape)
+        np.stack([column(name) for name in own], axis=-1).reshape(-1, *leaf.shape)
         for own, (_, leaf) in zip(names, leaves(space, ""), strict=True)
     )
     return assemble(space, arrays.__next__)

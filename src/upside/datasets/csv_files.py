@@ -2,96 +2,178 @@
 
 from __future__ import annotations
 
-import array
 import collections
 import functools
-import math
+import itertools
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 
 from upside.core.codec import MASK_KEY
 from upside.core.errors import UsageError
+from upside.core.spaces import leaves
 from upside.datasets.columns import gather, infer_space, names_for, role_of
-from upside.datasets.dataset import Dataset, Logged
-from upside.datasets.table import Table, plain
+from upside.datasets.dataset import EPISODE_BYTES, Dataset, LoggedEpisode, require_room
+from upside.datasets.next_columns import find_next_columns, says_next
+from upside.datasets.sheet import Sheet
+from upside.datasets.table import Table
 
 _EPISODE, _STEP = ("episode", "episode_id"), ("step", "t", "timestep")
 _ENDINGS = ("terminated", "done", "truncated")
+_SUMMARIES = ("total", "totals", "sum", "average", "mean")
+_ARRAY_BYTES = 200
 
 
-class _Sheet:
-    """The numbers of a table by column, and where each came from."""
+class _Field(NamedTuple):
+    """A space, and the columns that hold each of its leaves."""
 
-    def __init__(self, table: Table) -> None:
-        self.name, self.titles = table.name, {plain(title): title for title in table.columns}
-        names = [plain(title) for title in table.columns]
-        for name, count in collections.Counter(filter(None, names)).items():
-            if count > 1:
-                raise UsageError(f"{self.name} has {count} columns named {self.titles[name]}")
-        episode = next((names.index(name) for name in _EPISODE if name in names), None)
-        values, lines, quick = array.array("d"), list[int](), table.quick_number
-        self.episodes: list[str] = []
-        self._texts: dict[str, tuple[int, str]] = {}  # the first cell of a column that is no number
+    space: gym.Space[Any]
+    names: list[list[str]]
 
-        def slow(column: int, cell: str) -> float:
-            try:
-                return table.number(cell)
-            except ValueError:
-                self._texts.setdefault(names[column], (len(lines), cell))
-                return math.nan
+    @property
+    def columns(self) -> list[str]:
+        return list(itertools.chain(*self.names))
 
-        for line, cells in table.rows():
-            for column, cell in enumerate(cells[: len(names)]):
-                try:
-                    values.append(quick(cell))
-                except ValueError:
-                    values.append(slow(column, cell))
-            lines.append(line)
-            if episode is not None:
-                self.episodes.append(" ".join(cells[episode].casefold().split()))
-        if not lines:
-            raise UsageError(f"{self.name} has no rows under its header")
-        self.lines = np.array(lines)
-        self.columns = dict(
-            zip(names, np.frombuffer(values).reshape(len(lines), -1).T, strict=True)
+
+def read_csv(path: Path, spaces: tuple[gym.Space[Any], gym.Space[Any]] | None) -> Dataset:
+    """Read a table into these observation and action spaces, or into ones that fit it."""
+    sheet = Sheet(Table(path, "reward"), _EPISODE)
+    names = sorted(sheet.columns.keys() - {"", "reward", *_EPISODE, *_STEP, *_ENDINGS})
+    roles = _by_role(sheet, names)
+    # A row with neither action nor reward holds the observation that an episode ended on.
+    closing = np.isnan(sheet.require("reward"))
+    for name in roles["action"].values():
+        closing &= np.isnan(sheet.columns[name])
+    rewards = sheet.require("reward", ~closing)
+    terminated = sheet.flags("terminated") | (sheet.flags("done") & ~sheet.flags("truncated"))
+    episodes = _episode_rows(sheet, terminated | sheet.flags("truncated"), closing)
+
+    inputs = None
+    if spaces:
+        fields = *_fields(sheet, roles, spaces), _mask_field(sheet, roles)
+        inputs = {name for field in fields if field for name in field.columns}
+    later = find_next_columns(sheet, names, episodes, inputs)
+    # A column with no prefix, such as closing_stock, is still an info metric.
+    taken = {name for name in later.values() if says_next(name) or role_of(name)[0]}
+    roles = _by_role(sheet, [name for name in names if name not in taken])
+    (observation, action), mask = _fields(sheet, roles, spaces), _mask_field(sheet, roles)
+    _check_cells(sheet, observation, True)
+    for field in filter(None, (action, mask)):
+        _check_cells(sheet, field, ~closing)
+    metrics = {key: sheet.columns[name] for key, name in roles[None].items()}
+    metrics |= {key: sheet.require(name) for key, name in roles["info"].items()}
+    require_room(len(episodes) * (EPISODE_BYTES + _ARRAY_BYTES * len(metrics)), sheet.name)
+
+    def episode(rows: np.ndarray) -> LoggedEpisode:
+        steps = rows[:-1] if closing[rows[-1]] else rows
+
+        def at_states(name: str) -> np.ndarray:
+            values = sheet.columns[name][np.append(steps, rows[-1])]
+            if name in later and not closing[rows[-1]]:
+                final = sheet.columns[later[name]][rows[-1]]
+                values[-1] = values[-1] if np.isnan(final) else final
+            return values
+
+        infos = {key: np.append(np.nan, values[steps]) for key, values in metrics.items()}
+        if mask:
+            infos[MASK_KEY] = np.nan_to_num(gather(*mask, at_states), nan=1)
+        return LoggedEpisode(
+            gather(*observation, at_states),
+            gather(*action, lambda name: sheet.columns[name][steps]),
+            rewards[steps],
+            bool(terminated[rows[len(steps) - 1 :]].any()),
+            infos,
+            functools.partial(_where, sheet.name, sheet.lines[steps]),
         )
 
-    def refuse(self, row: Any, what: str) -> UsageError:
-        return UsageError(f"{self.name}, line {self.lines[row]}: {what}")
-
-    def require(self, name: str, rows: Any = False) -> np.ndarray:
-        """Return a column that holds no text, and has a finite number in the flagged rows."""
-        if name in self._texts:
-            row, cell = self._texts[name]
-            raise self.refuse(row, f"{self.titles[name]} is {cell!r:.40}, not a number")
-        for row in np.flatnonzero(rows & ~np.isfinite(self.columns[name]))[:1]:
-            raise self.refuse(row, f"{self.titles[name]} is empty or not finite")
-        return self.columns[name]
-
-    def flags(self, name: str) -> np.ndarray:
-        values = self.require(name) if name in self.columns else np.zeros(len(self.lines))
-        for row in np.flatnonzero(~np.isin(np.nan_to_num(values), (0, 1)))[:1]:
-            raise self.refuse(row, f"{self.titles[name]} is {values[row]:g}, not true or false")
-        return values == 1
+    return Dataset(sheet.name, observation.space, action.space, list(map(episode, episodes)))
 
 
-def _episode_rows(sheet: _Sheet, ended: np.ndarray, closing: np.ndarray) -> list[np.ndarray]:
+def _where(file: str, lines: np.ndarray, step: int) -> str:
+    return f"{file}, line {lines[step]}"
+
+
+_Roles = dict[str | None, dict[str, str]]
+
+
+def _by_role(sheet: Sheet, names: list[str]) -> _Roles:
+    """Sort columns by their prefix, each under the rest of its name."""
+    roles: _Roles = collections.defaultdict(dict)
+    for name in names:
+        role, rest = role_of(name)
+        if (other := roles[role].setdefault(rest, name)) != name:
+            raise UsageError(f"{sheet.name} has both {other} and {name}, which mean the same")
+    return roles
+
+
+def _fields(
+    sheet: Sheet, roles: _Roles, spaces: tuple[gym.Space[Any], gym.Space[Any]] | None
+) -> tuple[_Field, _Field]:
+    def inferred(role: str) -> gym.Space[Any]:
+        columns = {rest: sheet.columns[name] for rest, name in sorted(roles[role].items())}
+        return infer_space(role, columns, sheet.name)
+
+    observations, actions = spaces or (inferred("observation"), inferred("action"))
+    # Where the environment names the parts of an observation, they need no prefix.
+    columns = roles[None] | roles["observation"]
+    return (
+        _Field(observations, names_for(observations, "observation", columns, sheet.name)),
+        _Field(actions, names_for(actions, "action", roles["action"], sheet.name)),
+    )
+
+
+def _mask_field(sheet: Sheet, roles: _Roles) -> _Field | None:
+    columns = {rest: name for rest, name in roles["mask"].items() if not says_next(rest)}
+    if not columns:
+        return None
+    space = gym.spaces.MultiBinary(len(columns))
+    return _Field(space, names_for(space, "mask", columns, sheet.name))
+
+
+def _check_cells(sheet: Sheet, field: _Field, rows: Any) -> None:
+    """Require numbers in the flagged rows, and no percentage that could mean two of them."""
+    for names, (_, leaf) in zip(field.names, leaves(field.space, ""), strict=True):
+        highs = np.broadcast_to(getattr(leaf, "high", 0), leaf.shape).ravel()
+        for name, high in zip(names, highs, strict=True):
+            values = sheet.require(name, rows)
+            if high == 100 and name in sheet.percentages:
+                row, cell = sheet.percentages[name]
+                raise sheet.refuse(
+                    row,
+                    f"{sheet.titles[name]} is {cell}, which could mean {values[row]:g} or "
+                    f"{100 * values[row]:g} in {leaf}. Write it without the % sign.",
+                )
+
+
+def _episode_rows(sheet: Sheet, ended: np.ndarray, closing: np.ndarray) -> list[np.ndarray]:
     """Group the rows into episodes, each in the order of its steps."""
-    if not sheet.episodes:
-        if not (ended | closing).any():
-            raise UsageError(f"{sheet.name} needs a column episode, terminated or truncated")
-        lasts = np.flatnonzero(closing | (ended & ~np.append(closing[1:], False)))
-        return [rows for rows in np.split(np.arange(len(ended)), lasts + 1) if len(rows)]
+    episodes = _by_label(sheet) if sheet.labels else _by_ending(sheet, ended, closing)
+    for rows in episodes:
+        steps = rows[:-1] if closing[rows[-1]] else rows
+        for row in steps[closing[steps]][:1] if len(steps) else rows:
+            raise sheet.refuse(row, "the action and the reward are empty")
+        for row in steps[:-1][ended[steps[:-1]]][:1]:
+            raise sheet.refuse(row, "the episode ends here, but has later rows")
+    return episodes
+
+
+def _by_ending(sheet: Sheet, ended: np.ndarray, closing: np.ndarray) -> list[np.ndarray]:
+    if not (ended | closing).any():
+        raise UsageError(f"{sheet.name} needs a column episode, terminated or truncated")
+    lasts = np.flatnonzero(closing | (ended & ~np.append(closing[1:], False)))
+    return [rows for rows in np.split(np.arange(len(ended)), lasts + 1) if len(rows)]
+
+
+def _by_label(sheet: Sheet) -> list[np.ndarray]:
     groups = collections.defaultdict(list)
-    for row, name in enumerate(sheet.episodes):
-        if name in ("total", "totals", "sum", "average", "mean"):
-            raise sheet.refuse(row, f"a row of the {name} is not a step. Remove it.")
-        if not name:
+    for row, label in enumerate(sheet.labels):
+        if label in _SUMMARIES:
+            raise sheet.refuse(row, f"a row of the {label} is not a step. Remove it.")
+        if not label:
             raise sheet.refuse(row, "the episode is empty")
-        groups[name].append(row)
+        groups[label].append(row)
     episodes = [np.array(rows) for rows in groups.values()]
     if column := next((name for name in _STEP if name in sheet.columns), None):
         steps = sheet.require(column, True)
@@ -103,75 +185,3 @@ def _episode_rows(sheet: _Sheet, ended: np.ndarray, closing: np.ndarray) -> list
                     rows[at + 1], f"step {now:g} follows step {before:g} of its episode"
                 )
     return episodes
-
-
-def read_csv(path: Path, spaces: tuple[gym.Space[Any], gym.Space[Any]] | None) -> Dataset:
-    """Read a table into these observation and action spaces, or into ones that fit it."""
-    sheet = _Sheet(Table(path, "reward"))
-    titles: dict[str | None, dict[str, str]] = collections.defaultdict(dict)
-    for name in sorted(sheet.columns.keys() - {"", "reward", *_EPISODE, *_STEP, *_ENDINGS}):
-        role, rest = role_of(name)
-        if (other := titles[role].setdefault(rest, name)) != name:
-            raise UsageError(f"{sheet.name} has both {other} and {name}, which mean the same")
-
-    def numbers(names: dict[str, str]) -> dict[str, np.ndarray]:
-        return {rest: sheet.columns[name] for rest, name in sorted(names.items())}
-
-    observation_space, action_space = spaces or (
-        infer_space(role, numbers(titles[role]), sheet.name) for role in ("observation", "action")
-    )
-    # Where the environment names the parts of an observation, they need no prefix.
-    seen, done, masks = titles[None] | titles["observation"], titles["action"], titles["mask"]
-    seen_names = names_for(observation_space, "observation", seen, sheet.name)
-    done_names = names_for(action_space, "action", done, sheet.name)
-    mask_space = gym.spaces.MultiBinary(max(len(masks), 1))
-    mask_names = names_for(mask_space, "mask", masks, sheet.name) if masks else []
-
-    # A row with neither action nor reward holds the observation that an episode ended on.
-    closing = np.isnan(sheet.require("reward"))
-    for values in numbers(done).values():
-        closing &= np.isnan(values)
-    rewards = sheet.require("reward", ~closing)
-    for names, own, rows in (
-        (seen_names, seen, True),
-        (done_names, done, ~closing),
-        (mask_names, masks, ~closing),
-    ):
-        for name in (name for leaf in names for name in leaf):
-            sheet.require(own[name], rows)
-    terminated = sheet.flags("terminated") | (sheet.flags("done") & ~sheet.flags("truncated"))
-    ended = terminated | sheet.flags("truncated")
-    for name in titles["info"].values():
-        sheet.require(name)
-    columns, figures = (
-        [numbers(each) for each in (seen, done, masks)],
-        numbers(titles[None] | titles["info"]),
-    )
-
-    def episode(rows: np.ndarray) -> Logged:
-        steps = rows[:-1] if closing[rows[-1]] else rows
-        for row in rows[:-1][closing[rows[:-1]]][:1] if len(steps) else rows:
-            raise sheet.refuse(row, "the action and the reward are empty")
-        for row in steps[:-1][ended[steps[:-1]]][:1]:
-            raise sheet.refuse(row, "the episode ends here, but has later rows")
-        states = np.append(steps, rows[-1])
-        infos = {name: np.append(np.nan, values[steps]) for name, values in figures.items()}
-        if masks:
-            infos[MASK_KEY] = np.nan_to_num(
-                gather(mask_space, mask_names, columns[2], states), nan=1
-            )
-        return Logged(
-            gather(observation_space, seen_names, columns[0], states),
-            gather(action_space, done_names, columns[1], steps),
-            rewards[steps],
-            bool(terminated[rows[len(steps) - 1 :]].any()),
-            infos,
-            functools.partial(_where, sheet.name, sheet.lines[steps]),
-        )
-
-    episodes = list(map(episode, _episode_rows(sheet, ended, closing)))
-    return Dataset(sheet.name, observation_space, action_space, episodes)
-
-
-def _where(file: str, lines: np.ndarray, step: int) -> str:
-    return f"{file}, line {lines[step]} or the observation after it,"

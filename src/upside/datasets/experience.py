@@ -1,65 +1,88 @@
-"""Passing logged episodes through a lane, to be checked and perceived as live ones are."""
+"""Passing logged episodes through a lane, to be checked and encoded as live ones are."""
 
 from __future__ import annotations
 
+import dataclasses
+
 import numpy as np
-import psutil
 
 from upside.core.codec import Codec
 from upside.core.errors import UsageError
 from upside.core.experience import Trajectory
+from upside.core.machine import require_memory
 from upside.core.observations import BadValue
 from upside.core.reports import Tally
 from upside.core.spaces import row_of
-from upside.datasets.dataset import Dataset, Logged
+from upside.datasets.actions import ExactEncoder
+from upside.datasets.dataset import Dataset, LoggedEpisode
 from upside.envs.lane import Lane
 from upside.envs.step_buffer import StepBuffer, fields_of
 from upside.envs.transitions import transitions
+
+# A transition holds two time steps, and the learner gets a copy of its own.
+_COPIES = 4
 
 
 def experience_of(dataset: Dataset, codec: Codec) -> tuple[Trajectory, Tally]:
     """Return the episodes one after another in a single lane, and their sums."""
     buffer, tally = StepBuffer(codec.spec, 1), Tally()
-    rows = sum(len(episode.rewards) + 1 for episode in dataset.episodes)
-    if 4 * rows * len(buffer.bytes) > psutil.virtual_memory().available:
-        raise UsageError(
-            f"the {rows:,} steps of {dataset.name} do not fit in memory. Give fewer episodes, or "
-            "shrink the images with resize and grayscale."
-        )
-    lane, log, filled = Lane(0, codec, buffer), np.zeros((rows, len(buffer.bytes)), np.uint8), 0
+    steps = sum(len(episode.rewards) for episode in dataset.episodes)
+    rows = steps + len(dataset.episodes)
+    shrink = ", or shrink the images with resize and grayscale" if codec.spec.images else ""
+    require_memory(
+        _COPIES * rows * len(buffer.bytes),
+        f"the {steps:,} steps of {dataset.name}",
+        f"Give fewer episodes{shrink}.",
+    )
+    # An episode ends where its log does, whatever the environment's time limit.
+    lane = Lane(0, dataclasses.replace(codec, limit=rows), buffer)
+    log, filled = np.zeros((rows, len(buffer.bytes)), np.uint8), 0
+    encode = ExactEncoder(codec.actions)
     for episode in dataset.episodes:
-        filled += _transcribe(episode, lane, log[filled:], tally)
+        filled += _transcribe(episode, _encoded_actions(episode, encode), lane, log[filled:], tally)
     records = fields_of(log[:filled], buffer.dtype)
     before = np.flatnonzero(records["running"][:, 0])
     return transitions(records, np.zeros((filled, 1, 0), np.float32), before, before + 1), tally
 
 
-def _transcribe(episode: Logged, lane: Lane, log: np.ndarray, tally: Tally) -> int:
-    """Write a row of the buffer for each state of an episode, and return how many."""
-    buffer, actions = lane.buffer, lane.codec.actions
-    row, finished, step = 0, None, 0
-
-    def action_at(step: int) -> np.ndarray:
-        return actions.encode(row_of(episode.actions, step))
-
+def _encoded_actions(episode: LoggedEpisode, encode: ExactEncoder) -> list[np.ndarray]:
+    actions: list[np.ndarray] = []
     try:
-        lane.begin(0, *episode.seen(0))
+        for step in range(len(episode.rewards)):
+            actions.append(encode(row_of(episode.actions, step)))
+    except BadValue as error:
+        raise UsageError(
+            f"{episode.where(len(actions))} has {error}. Give actions in the units and bounds of "
+            "the action space."
+        ) from None
+    return actions
+
+
+def _transcribe(
+    episode: LoggedEpisode, actions: list[np.ndarray], lane: Lane, log: np.ndarray, tally: Tally
+) -> int:
+    """Write a row of the step buffer for each state of an episode, and return how many."""
+    buffer, row, finished = lane.buffer, 0, None
+    try:
+        lane.begin(0, *episode.state(0))
+    except BadValue as error:
+        raise UsageError(f"{episode.where(0)} has {error}") from None
+    try:
         while finished is None:
-            step = lane.steps
-            action = action_at(step)
-            # What was done was possible, whatever the mask said.
-            lane.sensor.mask[actions.options_of(action)] = True
+            action = actions[lane.steps]
+            # An action that was taken was legal, whatever the mask said.
+            lane.sensor.mask[lane.codec.actions.options_of(action)] = True
             log[row], row = buffer.bytes, row + 1
             buffer.action[0] = action
             for repeat in range(lane.codec.perception.action_repeat):
-                if repeat and (action_at(lane.steps) != action).any():
+                if repeat and (actions[lane.steps] != action).any():
                     break
-                step, lane.steps = lane.steps, lane.steps + 1
-                if lane.absorb(episode.outcome(step)):
+                lane.steps += 1
+                if lane.absorb(episode.step_result(lane.steps - 1)):
                     break
             finished = lane.publish()
     except BadValue as error:
-        raise UsageError(f"{episode.where(step)} has {error}") from None
+        raise UsageError(f"{episode.where(lane.steps - 1)} leads to {error}") from None
     log[row] = buffer.bytes
     tally.add([finished])
     return row + 1

@@ -1,25 +1,28 @@
-"""Minari datasets."""
+"""Reading and writing Minari datasets."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import itertools
+import math
 import os
 import re
-import shutil
-import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
 
-from upside.core.errors import UsageError, import_extra
-from upside.datasets.dataset import Dataset, Logged
+from upside.core.errors import UpsideError, UsageError, import_extra
+from upside.datasets.dataset import EPISODE_BYTES, Dataset, LoggedEpisode, require_room
+from upside.datasets.keys import TUPLE_ENTRY, escape, renamed, unescape
 from upside.storage.files import reading
 
-_EPISODES_A_WRITE = 16
+_HDF5_FILE = "main_data.hdf5"
+_HDF5_ARRAY_BYTES = 16_384  # at most, beside its numbers
+_MADE_BY_THE_SYSTEM = ("lost+found", "System Volume Information", "$RECYCLE.BIN")
 
 
 def _minari(module: str) -> Any:
@@ -28,18 +31,18 @@ def _minari(module: str) -> Any:
     return import_extra(f"minari{module}", "data", "A Minari dataset")
 
 
-def _map(function: Any, nested: Any) -> Any:
-    if isinstance(nested, dict):
-        return {key: _map(function, value) for key, value in nested.items()}
-    return (
-        tuple(_map(function, x) for x in nested) if isinstance(nested, tuple) else function(nested)
-    )
+def _storage_class() -> Any:
+    return _minari(".dataset.minari_storage").MinariStorage
 
 
-def _lengths(nested: Any) -> set[int]:
-    found: set[int] = set()
-    _map(lambda rows: found.add(len(rows)), nested)
-    return found
+def _leaves(nested: Any) -> Iterator[Any]:
+    """Yield the arrays of a nested batch, or the plain spaces of a nested space."""
+    nested = getattr(nested, "spaces", nested)
+    if isinstance(nested, dict | tuple):
+        for child in nested.values() if isinstance(nested, dict) else nested:
+            yield from _leaves(child)
+    else:
+        yield nested
 
 
 def find_dataset(name: str) -> Path | None:
@@ -52,104 +55,170 @@ def find_dataset(name: str) -> Path | None:
 
 
 def read_minari(metadata: Path, name: str) -> Dataset:
-    storages = _minari(".dataset.minari_storage").MinariStorage
     with reading(metadata):
         # Without both spaces Minari would make the environment that the file names.
-        if (
-            not {"observation_space", "action_space"}
-            <= storages.read_raw_metadata(metadata.parent).keys()
-        ):
+        recorded = _storage_class().read_raw_metadata(metadata.parent)
+        if not {"observation_space", "action_space"} <= recorded.keys():
             raise UsageError(
                 f"{name} does not record its spaces. Write it again with a newer Minari."
             )
         try:
-            storage = storages.read(metadata.parent)
+            storage = _storage_class().read(metadata.parent)
+            require_room(_declared_bytes(storage), name)
+            require_room(_stored_bytes(metadata.with_name(_HDF5_FILE)), name)
             stored = list(storage.get_episodes(range(storage.total_episodes)))
         except ImportError as error:
             raise UsageError(f"reading {name} needs another package: {error}") from None
         except OSError as error:
             raise UsageError(f"{name} is damaged ({error})") from None
         episodes = [_episode(each, name) for each in stored if len(each["rewards"])]
-    return Dataset(name, storage.observation_space, storage.action_space, episodes)
+    spaces = renamed((storage.observation_space, storage.action_space), unescape)
+    return Dataset(name, spaces[0], spaces[1], episodes)
+
+
+def _declared_bytes(storage: Any) -> int:
+    """Size a dataset by its metadata. This counts JPEG images as they are once decoded."""
+    step_bytes = 16 + sum(
+        math.prod(space.shape or ()) * np.dtype(space.dtype).itemsize
+        for space in _leaves((storage.observation_space, storage.action_space))
+    )
+    return storage.total_steps * step_bytes + storage.total_episodes * (step_bytes + EPISODE_BYTES)
+
+
+def _stored_bytes(path: Path) -> int:
+    """Size an HDF5 file's arrays, infos included, as they are once decompressed."""
+    import h5py
+
+    sizes: list[int] = []
+    if path.is_file() and path.stat().st_size:
+        with h5py.File(path, "r") as file:
+            file.visititems(lambda _, item: sizes.append(getattr(item, "nbytes", 0)))
+    return sum(sizes)
 
 
 def _where(episode: str, step: int) -> str:
     return f"{episode}, step {step + 1}"
 
 
-def _episode(stored: dict[str, Any], name: str) -> Logged:
+def _episode(stored: dict[str, Any], name: str) -> LoggedEpisode:
     steps, title = len(stored["rewards"]), f"{name}, episode {stored['id']}"
-    for field, wanted in (("observations", steps + 1), ("actions", steps)):
-        if wrong := _lengths(stored[field]) - {wanted}:
+    for field, wanted in (("observations", steps + 1), ("actions", steps), ("terminations", steps)):
+        if wrong := set(map(len, _leaves(stored[field]))) - {wanted}:
             raise UsageError(f"{title} has {wrong.pop()} {field} for {steps} steps, not {wanted}")
-
-    def from_the_reset(infos: dict[str, Any]) -> dict[str, Any]:
-        """Keep what has a row for each state. A number may lack the one from the reset."""
-        kept: dict[str, Any] = {}
-        for key, rows in infos.items():
-            if isinstance(rows, dict) and "_index_0" in rows:  # how HDF5 holds a tuple
-                rows = tuple(rows[f"_index_{i}"] for i in range(len(rows)))
-            if isinstance(rows, dict | tuple):
-                kept[key] = from_the_reset(rows) if isinstance(rows, dict) else rows
-            elif np.shape(rows)[:1] == (steps + 1,):
-                kept[key] = rows
-            elif np.shape(rows) == (steps,) and rows.dtype.kind in "fiub":
-                kept[key] = np.append(np.nan, rows)
-        return kept
-
-    return Logged(
-        stored["observations"],
-        stored["actions"],
+    return LoggedEpisode(
+        renamed(stored["observations"], unescape),
+        renamed(stored["actions"], unescape),
         stored["rewards"],
         bool(stored["terminations"][-1]),
-        from_the_reset(stored["infos"] or {}),
+        renamed(_infos(stored["infos"] or {}, steps), unescape),
         functools.partial(_where, title),
     )
 
 
+def _infos(stored: dict[str, Any], steps: int) -> dict[str, Any]:
+    """Keep what has a row for each state. A number may lack the one from the reset."""
+    kept: dict[str, Any] = {}
+    for key, rows in stored.items():
+        if isinstance(rows, dict) and f"{TUPLE_ENTRY}0" in rows:
+            rows = tuple(rows[f"{TUPLE_ENTRY}{i}"] for i in range(len(rows)))
+        if isinstance(rows, dict | tuple):
+            kept[key] = _infos(rows, steps) if isinstance(rows, dict) else rows
+        elif np.shape(rows)[:1] == (steps + 1,):
+            kept[key] = rows
+        elif np.shape(rows) == (steps,) and rows.dtype.kind in "fiub":
+            kept[key] = np.append(np.nan, rows)
+    return kept
+
+
 def check_writable(name: str | os.PathLike[str]) -> Path:
+    """Return the folder for a new dataset. Hidden files and a new disk's own do not fill it."""
     _minari("")
     folder = Path(name).expanduser().absolute()
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UsageError(f"{name} is not an empty folder. Choose another.")
+    if folder.exists() and not (
+        folder.is_dir()
+        and all(entry[0] == "." or entry in _MADE_BY_THE_SYSTEM for entry in os.listdir(folder))
+    ):
+        raise _not_empty(name)
     return folder
 
 
-def write_minari(
-    folder: Path,
-    spaces: tuple[gym.Space[Any], gym.Space[Any]],
-    episodes: Iterable[tuple[int, Logged]],
-    played_by: str,
-) -> None:
-    """Store episodes, each given with its seed. The folder appears only when it is complete."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    minari, buffer = _minari(""), _minari(".data_collector").EpisodeBuffer
-    stem = re.sub(r"[^\w-]+", "-", folder.name)
-    scratch = Path(tempfile.mkdtemp(prefix=f".{stem}.", dir=folder.parent))
-    draft = scratch / "dataset"  # which gets the usual permissions, where `scratch` is private
-    draft.mkdir()
+def _not_empty(name: str | os.PathLike[str]) -> UsageError:
+    return UsageError(f"{name} is not an empty folder. Choose another.")
 
-    def buffered(seed: int, episode: Logged) -> Any:
+
+class MinariWriter(contextlib.AbstractContextManager):
+    """Adds episodes to a new dataset, which is whole after each. A failure says what is saved."""
+
+    def __init__(
+        self, folder: Path, spaces: tuple[gym.Space[Any], gym.Space[Any]], played_by: str
+    ) -> None:
+        self._folder, self._played_by = folder, played_by
+        self._spaces = renamed(spaces, escape)
+        self._data = folder.resolve() / "data"
+        self._storage: Any = None
+        self._episodes = 0
+        # Ctrl-C reaches only the main thread, so it cannot tear an episode that another writes.
+        self._thread = ThreadPoolExecutor(1)
+
+    def __enter__(self) -> Self:
+        self._made = [self._data] if self._folder.exists() else [self._data, self._data.parent]
+        try:
+            self._data.mkdir(parents=True)
+        except FileExistsError:
+            raise _not_empty(self._folder) from None
+        return self
+
+    def __exit__(self, kind: Any, failure: BaseException | None, traceback: Any) -> None:
+        self._thread.shutdown()
+        if not self._episodes:
+            with contextlib.suppress(OSError):
+                for name in ("metadata.json", _HDF5_FILE):
+                    (self._data / name).unlink(missing_ok=True)
+                for folder in self._made:
+                    folder.rmdir()
+        elif failure is not None:
+            saved = f"{self._episodes:,} episodes are" if self._episodes > 1 else "episode is"
+            failure.add_note(f"The first {saved} saved in {self._folder}.")
+
+    def add(self, episode: LoggedEpisode, seed: int) -> None:
         last = np.arange(len(episode.rewards)) == len(episode.rewards) - 1
-        ends = last & episode.terminated, last & (not episode.terminated)
-        names = "observations", "actions", "rewards", "terminations", "truncations"
-        arrays = dict(zip(names, (*episode[:3], *ends), strict=True))
-        return buffer(seed=seed, infos=episode.infos, **arrays)
+        arrays = {
+            "observations": episode.observations,
+            "actions": episode.actions,
+            "rewards": episode.rewards,
+            "terminations": last & episode.terminated,
+            "truncations": last & (not episode.terminated),
+            "infos": episode.infos,
+        }
+        self._thread.submit(self._write, renamed(arrays, escape), seed).result()
 
-    try:
-        storages = _minari(".dataset.minari_storage").MinariStorage
-        storage = storages.new(draft / "data", *spaces, jpeg_encoding=False)
-        identity = stem if re.search(r"-v\d+$", stem) else f"{stem}-v0"
+    def _write(self, arrays: dict[str, Any], seed: int) -> None:
+        self._storage = self._storage or self._create()
+        self._require_disk(sum(2 * array.nbytes + _HDF5_ARRAY_BYTES for array in _leaves(arrays)))
+        buffer = _minari(".data_collector").EpisodeBuffer(seed=seed, **arrays)
+        self._storage.update_episodes([buffer])
+        self._episodes += 1
+
+    def _create(self) -> Any:
+        storage = _storage_class().new(self._data, *self._spaces, jpeg_encoding=False)
+        stem = re.sub(r"[^\w-]+", "-", self._folder.name) or "dataset"
         storage.update_metadata(
             {
-                "dataset_id": identity,
-                "minari_version": minari.__version__,
-                "algorithm_name": played_by,
+                "dataset_id": stem if re.search(r".-v\d+$", stem) else f"{stem}-v0",
+                "minari_version": _minari("").__version__,
+                "algorithm_name": self._played_by,
             }
         )
-        buffers = itertools.starmap(buffered, episodes)
-        while batch := list(itertools.islice(buffers, _EPISODES_A_WRITE)):
-            storage.update_episodes(batch)
-        draft.replace(folder)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        return storage
+
+    def _require_disk(self, size: int) -> None:
+        """Try whether the file can grow, since HDF5 loses all of it when a write fails."""
+        path = self._data / _HDF5_FILE
+        length = path.stat().st_size
+        try:
+            with path.open("ab") as file:
+                file.write(bytes(size))
+        except OSError as error:
+            raise UpsideError(f"cannot write to {self._folder}: {error.strerror}") from None
+        finally:
+            os.truncate(path, length)

@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from upside.core.errors import UsageError
+from upside.datasets.dataset import require_room
 
 _SEPARATORS = ",;\t|"
-_TITLE_LINES = 50
+_TITLE_LINES = 1_000
 _WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _BLANKS = ("", "na", "n/a", "nan", "null", "none", "-")
 _SIGN, _GROUPS = "[-+−]?", r"[1-9]\d{0,2}"
@@ -20,60 +21,112 @@ _CURRENCY = str.maketrans({"−": "-"} | dict.fromkeys("$€£'’ \u00a0\u202f"
 
 
 def plain(name: str) -> str:
-    """Reduce a column's name to lower-case words and numbers joined by "_", without its unit."""
-    return "_".join(re.findall(r"[^\W_]+", re.sub(r"\s\(\D*\)\s*$", "", name).casefold()))
+    """Reduce a column's name to lower-case words and numbers joined by "_", without its unit.
+
+    Punctuation that sets a column apart becomes a word: x' is x_prime, and x[t+1] is x_tp1.
+    """
+    name = re.sub(r"(?<![\w\])])['‘]([^'’]*)['’]", r"\1", name.casefold())
+    name = re.sub(r"(?<=[\w\])])['’′`](?!\s*[^\W\d_])", " prime ", name)
+    name = re.sub(r"(?:(?<![^\W_])[tkni]\s*)?\+\s*1(?!\d)", " tp1 ", name)
+    return "_".join(re.findall(r"[^\W_]+", re.sub(r"\s\((?!next)\D*\)\s*$", "", name)))
+
+
+def _count_numbers(cells: list[str]) -> int:
+    return sum(bool(re.fullmatch(rf"{_SIGN}[.,]?\d[-+.,\deE]*", cell.strip())) for cell in cells)
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    return [
+        cell.strip()
+        for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    ]
 
 
 class Table:
-    """The header is the first line that names the `key` column."""
+    """The header is the last line above the numbers that names the `key` column."""
 
     def __init__(self, path: Path, key: str) -> None:
-        self.name = str(path)
+        self.name, self._path = str(path), path
+        require_room(3 * path.stat().st_size, self.name)
         try:
-            self._lines = path.read_text("utf-8-sig").splitlines(keepends=True)
+            with path.open(encoding="utf-8-sig") as file:
+                top = list(itertools.islice(file, _TITLE_LINES))
+                self._header_line, self._separator, self.columns = self._find_header(top, key)
+                body = "".join(top[self._header_line :]) + file.read()
         except UnicodeDecodeError as error:
             raise UsageError(
                 f"{path} is not UTF-8 text ({error.reason}). Save it as CSV UTF-8."
             ) from None
-        candidates = itertools.product(enumerate(self._lines[:_TITLE_LINES]), _SEPARATORS)
-        for (self._header_line, line), self._separator in candidates:
-            self.columns = [cell.strip() for cell in next(self._reader([line]), [])]
-            if len(self.columns) > 2 and key in map(plain, self.columns):
-                break
-        else:
-            raise UsageError(f"{path} has no header line with a column named {key}")
-        self._decimal = self._decimal_mark()
-
-    def _reader(self, lines: list[str]) -> Iterator[list[str]]:
-        try:
-            yield from csv.reader(lines, delimiter=self._separator, skipinitialspace=True)
         except csv.Error as error:
-            raise UsageError(f"{self.name} is not CSV: {error}") from None
+            raise UsageError(f"{path} is not CSV: {error}") from None
+        self.most_rows = body.count("\n") + 1
+        self._decimal = self._decimal_mark(body)
+
+    def _find_header(self, lines: list[str], key: str) -> tuple[int, str, list[str]]:
+        """Return the header's line number, its separator and its cells."""
+        found: dict[tuple[str, ...], tuple[int, str]] = {}
+        for number, line in enumerate(lines, 1):
+            if any(_count_numbers(_cells(line, used)) > 1 for _, used in found.values()):
+                break
+            for separator in (separator for separator in _SEPARATORS if separator in line):
+                cells = _cells(line, separator) if key in line.casefold() else []
+                if len(cells) > 2 and key in map(plain, cells):
+                    found.setdefault(tuple(cells), (number, separator))
+        if not found:
+            raise UsageError(f"{self.name} has no header line with a column named {key}")
+        header = max(reversed(found), key=lambda cells: not cells[0].startswith("#"))
+        header_line, separator = found[header]
+        for number, line in enumerate(lines[: header_line - 1], 1):
+            cells = _cells(line, separator)
+            if len(cells) == len(header) and _count_numbers(cells) > len(cells) / 2:
+                raise UsageError(
+                    f"{self.name}, line {number} has data above the header on line {header_line}"
+                )
+        return header_line, separator, list(header)
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
-        """Yield each row's line number and cells, but for empty rows and repeated headers."""
-        first, width = self._header_line + 1, len(self.columns)
-        reader = csv.reader(self._lines[first:], delimiter=self._separator, skipinitialspace=True)
-        try:
-            for cells in reader:
-                line = first + reader.line_num
-                if not any(map(str.strip, cells)) or cells == self.columns or cells[0][:1] == "#":
-                    continue
-                if len(cells) > width and any(map(str.strip, cells[width:])):
-                    raise UsageError(
-                        f"{self.name}, line {line} has {len(cells)} cells for {width} columns"
-                    )
-                yield line, cells + [""] * (width - len(cells))
-        except csv.Error as error:
-            raise UsageError(f"{self.name}, line {first + reader.line_num}: {error}") from None
+        """Yield each row's line number and cells. Only lines that hold no data are left out."""
+        width, end = len(self.columns), self._header_line
+        with self._path.open(encoding="utf-8-sig") as file:
+            body = itertools.islice(file, self._header_line, None)
+            reader = csv.reader(body, delimiter=self._separator, skipinitialspace=True)
+            try:
+                for cells in reader:
+                    line, end = end + 1, self._header_line + reader.line_num
+                    if end > line and any(self._holds_a_row(cell) for cell in cells):
+                        raise UsageError(f"{self.name}, line {line} has a quote that is not closed")
+                    if self._holds_no_data(cells):
+                        continue
+                    if len(cells) > width and any(map(str.strip, cells[width:])):
+                        raise UsageError(
+                            f"{self.name}, line {line} has {len(cells)} cells for {width} columns"
+                        )
+                    yield line, cells[:width] + [""] * (width - len(cells))
+            except csv.Error as error:
+                raise UsageError(f"{self.name}, line {end + 1}: {error}") from None
 
-    def _decimal_mark(self) -> str:
+    def _holds_a_row(self, cell: str) -> bool:
+        return "\n" in cell and _count_numbers(re.split(f"[\n{self._separator}]", cell)) > 2
+
+    def _holds_no_data(self, cells: list[str]) -> bool:
+        """Whether a row is empty, repeats the header, or is a comment. "#7" may name an episode."""
+        if not any(map(str.strip, cells)) or cells == self.columns:
+            return True
+        return cells[0].startswith("#") and not any(map(self._is_number, cells[1:]))
+
+    def _is_number(self, cell: str) -> bool:
+        try:
+            return not math.isnan(self.number(cell))
+        except ValueError:
+            return False
+
+    def _decimal_mark(self, text: str) -> str:
         """Tell 1,234.5 from 1.234,5 by the numbers that can be read only one way."""
-        text, edge = "".join(self._lines[self._header_line + 1 :]), re.escape(self._separator)
+        edge = re.escape(self._separator)
 
         def first(number: str) -> str | None:
             quoted = self._separator == "," and "," in number.replace("{0,2}", "")
-            before, after = ('"', '"') if quoted else (rf'(?:^|[{edge}"])', rf'(?:$|[{edge}"\r])')
+            before, after = ('"', '"') if quoted else (rf'(?:^|[{edge}"])', rf'(?:$|[{edge}"])')
             found = re.search(rf"{before} *({_SIGN}{number}) *{after}", text, re.MULTILINE)
             return found and found[1]
 
@@ -111,4 +164,8 @@ class Table:
     @property
     def quick_number(self) -> Callable[[str], float]:
         """Agrees with `number` wherever it does not raise."""
-        return float if self._decimal == "." else self.number
+        return float if self._decimal == "." else _with_decimal_comma
+
+
+def _with_decimal_comma(cell: str) -> float:
+    return float(cell.replace(".", "?").replace(",", "."))
