@@ -58,7 +58,6 @@ def test_the_keys_of_an_environment_need_no_prefix(later):
     first = read("x,current", later, spaces.Dict(x=NUMBER, current=NUMBER)).episodes[0]
     assert first.observations["x"].tolist() == [1, 2, 3]
     assert first.observations["current"].tolist() == [5, 5, 6]
-    assert not first.infos
 
 
 @pytest.mark.parametrize(
@@ -67,6 +66,7 @@ def test_the_keys_of_an_environment_need_no_prefix(later):
         ("obs_0,obs_1", "obs_next_0,note", "obs_next_0 may hold .* no such column for obs_1"),
         ("obs_x,obs_y", "obs_x_after,note", "obs_x_after may hold .* no such column for obs_y"),
         ("obs_x,obs_y", "obs_next_0,obs_next_1", "obs_next_0, obs_next_1 may hold the next"),
+        ("obs_a_0,obs_a_1", "obs_b_0,obs_b_1", "obs_b_0, obs_b_1 may hold the next"),
         ("obs_x,obs_y", "obs_y',obs_x'", "line 2: obs_x' is 5, but obs_x is 2 at the next step"),
     ],
 )

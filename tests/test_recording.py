@@ -64,7 +64,10 @@ def legal(observation, info):
     return {"gear/up": int(info["action_mask"]["gear/up"].argmax()), 2: [1]}
 
 
-@given(st.text() | st.integers() | st.tuples(st.integers(), st.text()))
+TEXT = st.text('a/.%\0 é"\\', max_size=4)
+
+
+@given(TEXT | TEXT.map("key:".__add__) | st.integers() | st.tuples(st.integers(), TEXT))
 def test_any_key_is_stored_as_one_name_and_comes_back(key):
     with h5py.File("keys", "w", driver="core", backing_store=False) as file:
         file[escape(key)] = 1

@@ -22,6 +22,7 @@ PREFIXES = {
     "action": "actions?",
     "info": "infos?",
 }
+_NOW = ("t", "t0", "k", "now", "cur", "curr", "current", "before", "pre", "old")
 _MOST_DISCRETE_VALUES = 64
 
 
@@ -33,7 +34,12 @@ def role_of(name: str) -> tuple[str | None, str]:
     return None, name
 
 
-def _indexed(name: str) -> tuple[str, tuple[int, ...]]:
+def without_now(name: str) -> str:
+    """Drop the words that only say "at this step": t_0 and current_0 become 0."""
+    return "_".join(word for word in name.split("_") if word and word not in _NOW)
+
+
+def split_index(name: str) -> tuple[str, tuple[int, ...]]:
     """Split "pipeline_2_0" into "pipeline" and (2, 0)."""
     found = re.fullmatch(r"(.*?)((?:(?:^|_)\d+)*)", name)
     assert found is not None
@@ -44,7 +50,7 @@ def infer_space(role: str, columns: dict[str, np.ndarray], file: str) -> gym.Spa
     """Make a Box of each numbered family of columns. A few whole actions make a Discrete."""
     families: dict[str, dict[tuple[int, ...], np.ndarray]] = {}
     for name, values in columns.items():
-        key, index = _indexed(name)
+        key, index = split_index(name)
         families.setdefault(key, {})[index] = values[np.isfinite(values)]
     if not families:
         example = "obs_level" if role == "observation" else "action"

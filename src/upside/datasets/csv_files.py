@@ -14,7 +14,7 @@ import numpy as np
 from upside.core.codec import MASK_KEY
 from upside.core.errors import UsageError
 from upside.core.spaces import leaves
-from upside.datasets.columns import gather, infer_space, names_for, role_of
+from upside.datasets.columns import gather, infer_space, names_for, role_of, without_now
 from upside.datasets.dataset import EPISODE_BYTES, Dataset, LoggedEpisode, require_room
 from upside.datasets.next_columns import find_next_columns, says_next
 from upside.datasets.sheet import Sheet
@@ -118,6 +118,7 @@ def _fields(
     observations, actions = spaces or (inferred("observation"), inferred("action"))
     # Where the environment names the parts of an observation, they need no prefix.
     columns = roles[None] | roles["observation"]
+    columns = {without_now(rest): name for rest, name in roles["observation"].items()} | columns
     return (
         _Field(observations, names_for(observations, "observation", columns, sheet.name)),
         _Field(actions, names_for(actions, "action", roles["action"], sheet.name)),

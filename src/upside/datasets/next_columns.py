@@ -9,13 +9,13 @@ from collections.abc import Collection, Iterable, Iterator
 import numpy as np
 
 from upside.core.errors import UsageError
-from upside.datasets.columns import role_of
+from upside.datasets.columns import role_of, split_index, without_now
 from upside.datasets.sheet import Sheet
 
 # These mark a column by name alone. Any other word does so if the numbers bear it out.
 _NEXT = re.compile(r"next|nxt|prime|tp1|t_?plus_?(?:1|one)")
 _OTHER_WORD = re.compile(r"(?<![^_])[^\W\d_][^_]*|(?:(?<=obs)|(?<=state)|(?<=observation))2(?=_)")
-_NOW = ("t", "t0", "k", "now", "cur", "curr", "current", "before", "old")
+_PAST = re.compile(r"prev|last|lag|past|hist|tm1|minus")
 _ROUNDING = 1e-3  # as a share of a column's range
 
 
@@ -52,6 +52,7 @@ def find_next_columns(
         found |= pairs
     if inputs is None:
         _require_whole_observation(sheet, names, found)
+        _refuse_shifted_copy(sheet, _observations(names) - set(found.values()), before, after)
     return found
 
 
@@ -61,8 +62,7 @@ def _observations(names: Iterable[str]) -> set[str]:
 
 def _identities(name: str) -> list[tuple[str, str]]:
     """Return what a column holds, as spelt and then loosely: obs_t_0 is the same as state0."""
-    words = list(filter(None, name.split("_")))
-    spellings = "_".join(words), "_".join(word for word in words if word not in _NOW)
+    spellings = "_".join(filter(None, name.split("_"))), without_now(name)
     return [(role or "observation", rest) for role, rest in map(role_of, filter(None, spellings))]
 
 
@@ -71,7 +71,7 @@ def _unmarked(name: str) -> Iterator[tuple[str, str]]:
     role, _ = role_of(name)
     if role in (None, "observation") or (role != "info" and says_next(name)):
         for match in (_NEXT if says_next(name) else _OTHER_WORD).finditer(name):
-            if match[0] not in _NOW:
+            if without_now(match[0]):
                 yield match[0], name[: match.start()] + name[match.end() :]
 
 
@@ -122,6 +122,23 @@ def _require_whole_observation(sheet: Sheet, names: list[str], found: dict[str, 
     if lacking := current - found.keys():
         why = f"there is no such column for {_listed(sheet, lacking)}"
         _refuse_if_inputs(sheet, found.values(), why)
+
+
+def _refuse_shifted_copy(
+    sheet: Sheet, inputs: set[str], before: np.ndarray, after: np.ndarray
+) -> None:
+    """Whatever their names, one half of the inputs may not foretell the other, unless it lags."""
+    varying = [name for name in inputs if len(np.unique(sheet.columns[name])) > 1]
+    by_values = {hash(sheet.columns[name][after].tobytes()): name for name in varying}
+    pairs = {
+        later: now
+        for later in varying
+        if (now := by_values.get(hash(sheet.columns[later][before].tobytes())))
+        and split_index(now)[0] != split_index(later)[0]
+        and not _PAST.search(now)
+    }
+    if before.size and 2 * len(pairs) == len({*pairs, *pairs.values()}) == len(varying):
+        _refuse_if_inputs(sheet, pairs, "that cannot be told from the names")
 
 
 def _refuse_if_inputs(sheet: Sheet, names: Iterable[str], why: str) -> None:
