@@ -71,6 +71,8 @@ _HEADER, *_ROWS = CLEAN.splitlines(keepends=True)
         CLEAN.replace("obs_0,obs_1", "Observation[1], Observation[2]").replace(
             "reward", "Reward ($)"
         ),
+        CLEAN.replace("-2.25", "($2.25)").replace("1200.5", "１２００．５"),
+        CLEAN.replace("-2.25", "2.25-"),
         CLEAN.replace("\na,", "\n#1,").replace("\nb,", "\n# 2,"),
         "# " + CLEAN.replace("\nb,0", "\n# pump off, then restarted\nb,0"),
         "# columns: episode, step, reward, and so on\nState, action, reward\n" + CLEAN,
@@ -100,6 +102,8 @@ def test_a_csv_as_people_save_it_reads_the_same(text):
         ("-2.25", '"-2,25"', "mixes decimal marks"),
         ("0,1\na,1", '0,"1\na,1', "line 2 has a quote that is not closed"),
         ("episode", "c,0,0,0.5,1,1,1,1\nepisode", "line 1 has data above the header"),
+        ("share\n", "share\n,,m,m/s,-,€,,%\n", "line 2: there is no number"),
+        ("a,1,1,0.5,0,-2.25,1,0.5", ",".join(["#REF!"] * 8), "line 3: there is no number"),
         ("a,1,1,0.5", "#N/A,#N/A,1,0.5", "line 3: step is '#N/A'"),
     ],
 )
@@ -108,9 +112,10 @@ def test_a_bad_row_is_named(old, new, message):
         from_csv(CLEAN.replace(old, new, 1))
 
 
-def test_an_ambiguous_number_is_not_guessed():
+@pytest.mark.parametrize("cell", ["1.200", "(1.200)", "1.200 €"])
+def test_an_ambiguous_number_is_not_guessed(cell):
     with pytest.raises(upside.UsageError, match=r"1\.200 could have decimals"):
-        from_csv("episode;obs_0;obs_1;action;reward\n1;0;0;1;1.200\n")
+        from_csv(f"episode;obs_0;obs_1;action;reward\n1;0;0;1;{cell}\n")
 
 
 def test_a_percentage_is_not_guessed_where_the_space_runs_to_100():

@@ -54,9 +54,10 @@ class Sheet:
         if not lines:
             raise UsageError(f"{self.name} has no rows under its header")
         self.lines = np.array(lines)
-        self.columns = dict(
-            zip(names, np.frombuffer(values).reshape(len(lines), -1).T, strict=True)
-        )
+        matrix = np.frombuffer(values).reshape(len(lines), -1)
+        for row in np.flatnonzero(np.isnan(matrix).all(axis=1))[:1]:
+            raise self.refuse(row, "there is no number. Remove the line if it is not a step.")
+        self.columns = dict(zip(names, matrix.T, strict=True))
 
     def refuse(self, row: Any, what: str) -> UsageError:
         return UsageError(f"{self.name}, line {self.lines[row]}: {what}")

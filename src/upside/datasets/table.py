@@ -17,6 +17,7 @@ _TITLE_LINES = 1_000
 _WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _BLANKS = ("", "na", "n/a", "nan", "null", "none", "-")
 _SIGN, _GROUPS = "[-+−]?", r"[1-9]\d{0,2}"
+_FULL_WIDTH = str.maketrans("．，－＋％", ".,-+%")
 _CURRENCY = str.maketrans({"−": "-"} | dict.fromkeys("$€£'’ \u00a0\u202f"))
 
 
@@ -112,7 +113,10 @@ class Table:
         """Whether a row is empty, repeats the header, or is a comment. "#7" may name an episode."""
         if not any(map(str.strip, cells)) or cells == self.columns:
             return True
-        return cells[0].startswith("#") and not any(map(self._is_number, cells[1:]))
+        first, *rest = cells
+        if not first.startswith("#") or (len(cells) == len(self.columns) and any(rest)):
+            return False
+        return not any(map(self._is_number, rest))
 
     def _is_number(self, cell: str) -> bool:
         try:
@@ -127,7 +131,11 @@ class Table:
         def first(number: str) -> str | None:
             quoted = self._separator == "," and "," in number.replace("{0,2}", "")
             before, after = ('"', '"') if quoted else (rf'(?:^|[{edge}"])', rf'(?:$|[{edge}"])')
-            found = re.search(rf"{before} *({_SIGN}{number}) *{after}", text, re.MULTILINE)
+            found = re.search(
+                rf"{before}[ ($€£]*({_SIGN}[$€£]?{number})[-) %$€£\u00a0]*{after}",
+                text,
+                re.MULTILINE,
+            )
             return found and found[1]
 
         def decimal(mark: str, group: str) -> str | None:
@@ -150,10 +158,12 @@ class Table:
 
     def number(self, cell: str) -> float:
         """Read a cell. An empty one is NaN, and text raises ValueError."""
-        text = cell.strip().casefold()
+        text = cell.strip().casefold().translate(_FULL_WIDTH)
         if text in _BLANKS or text in _WORDS:
             return _WORDS.get(text, math.nan)
         text, scale = text.translate(_CURRENCY).removesuffix("%"), 100 if text.endswith("%") else 1
+        if negative := re.fullmatch(r"\(([\d.,]+)\)|([\d.,]+)-", text):  # as accounts write it
+            text = f"-{negative[1] or negative[2]}"
         group = "," if self._decimal == "." else "."
         if group in text and not re.match(
             rf"{_SIGN}{_GROUPS}(?:[{group}]\d{{3}})+(?![\d{group}])", text
