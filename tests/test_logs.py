@@ -73,6 +73,7 @@ _HEADER, *_ROWS = CLEAN.splitlines(keepends=True)
         ),
         CLEAN.replace("-2.25", "($2.25)").replace("1200.5", "１２００．５"),
         CLEAN.replace("-2.25", "2.25-"),
+        CLEAN.replace("share", "share,cell").replace(",0.5\n", ',0.5,"(3,4)"\n'),
         CLEAN.replace("\na,", "\n#1,").replace("\nb,", "\n# 2,"),
         "# " + CLEAN.replace("\nb,0", "\n# pump off, then restarted\nb,0"),
         "# columns: episode, step, reward, and so on\nState, action, reward\n" + CLEAN,

@@ -128,11 +128,11 @@ class Table:
         """Tell 1,234.5 from 1.234,5 by the numbers that can be read only one way."""
         edge = re.escape(self._separator)
 
-        def first(number: str) -> str | None:
+        def first(number: str, padding: str = "[ $€£%\u00a0]*") -> str | None:
             quoted = self._separator == "," and "," in number.replace("{0,2}", "")
             before, after = ('"', '"') if quoted else (rf'(?:^|[{edge}"])', rf'(?:$|[{edge}"])')
             found = re.search(
-                rf"{before}[ ($€£]*({_SIGN}[$€£]?{number})[-) %$€£\u00a0]*{after}",
+                rf"{before}{padding}({_SIGN}{number}){padding}{after}",
                 text,
                 re.MULTILINE,
             )
@@ -149,7 +149,8 @@ class Table:
         if point and comma:
             raise UsageError(f"{self.name} mixes decimal marks, as in {point} and {comma}")
         unclear = "[.,]" if self._separator == ";" else ","
-        if not (point or comma) and (number := first(rf"{_GROUPS}{unclear}\d{{3}}")):
+        number = not (point or comma) and first(rf"{_GROUPS}{unclear}\d{{3}}", "[-() $€£%\u00a0]*")
+        if number:
             raise UsageError(
                 f"in {self.name}, {number} could have decimals or a thousands mark. Save it with "
                 "commas between cells and no thousands marks."
