@@ -1,5 +1,8 @@
 import json
+from decimal import Decimal
+from fractions import Fraction
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -10,9 +13,10 @@ from hypothesis import strategies as st
 from upside import UsageError
 from upside.core.actions import ActionCodec
 from upside.core.codec import Codec, RewardScale
-from upside.core.observations import ObservationCodec
+from upside.core.observations import ObservationCodec, as_number
 from upside.core.protocols import Perception
-from upside.core.spaces import from_json, to_json
+from upside.core.spaces import from_json, lies_within, to_json
+from upside.envs.info_metrics import InfoMetrics
 
 shapes = st.sampled_from([(), (1,), (3,), (2, 2)])
 float_bounds = st.sampled_from(
@@ -38,6 +42,7 @@ whole_bounds = st.sampled_from(
 )
 plain = st.one_of(
     st.builds(spaces.Discrete, st.integers(1, 5), start=st.integers(-5, 5)),
+    st.just(spaces.Discrete(200, start=-100, dtype=np.int8)),
     st.just(spaces.MultiDiscrete([[2, 3], [4, 1]], start=[[0, -1], [7, 2]], dtype=np.int32)),
     st.builds(spaces.MultiBinary, st.sampled_from([1, 3, (2, 2)])),
     st.builds(
@@ -52,7 +57,9 @@ nested = st.recursive(
     plain,
     lambda inner: (
         st.lists(inner, min_size=1, max_size=3).map(spaces.Tuple)
-        | st.dictionaries(st.sampled_from("abc"), inner, min_size=1).map(spaces.Dict)
+        | st.dictionaries(st.sampled_from("abc"), inner, min_size=1).map(
+            lambda children: spaces.Dict(list(children.items()))
+        )
     ),
     max_leaves=5,
 )
@@ -68,6 +75,75 @@ def test_every_decoded_action_is_in_its_space(space, reach):
     assert all(space.contains(action) for action in codec.members(encoded))
 
 
+def types_of(value):
+    if isinstance(value, dict):
+        return [(key, types_of(item)) for key, item in value.items()]
+    if isinstance(value, tuple):
+        return tuple(map(types_of, value))
+    return type(value), value.dtype, value.shape
+
+
+@given(nested)
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_actions_have_the_types_and_key_order_of_a_sample_even_after_loading(space):
+    codec = ActionCodec(from_json(to_json(space)))
+    (action,) = codec.members(np.zeros((1, len(codec.discrete_sizes + codec.bounded)), np.float32))
+    assert types_of(action) == types_of(space.sample())
+
+
+def test_key_order_does_not_make_spaces_differ():
+    a, b = ("a", spaces.Discrete(2)), ("b", spaces.Discrete(3))
+    assert lies_within(spaces.Dict([a, b]), spaces.Dict([b, a]))
+    assert not lies_within(spaces.Dict([a, b]), spaces.Dict([a, ("b", spaces.Discrete(4))]))
+
+
+class Series:
+    """Converts to an array as a row of a pandas table does."""
+
+    def __init__(self, *values):
+        self.values = np.array(values, object)
+        self.shape, self.dtype, self.item = self.values.shape, self.values.dtype, self.values.item
+
+    def __array__(self, dtype=None, copy=None):
+        return self.values
+
+
+DAY = np.timedelta64(1, "D")
+NUMBERS = [Decimal("1.5"), Fraction(3, 2), np.float16(1.5), np.array([[1.5]]), Series(1.5)]
+NUMBERS += [np.array([Decimal("1.5")])]
+OTHERS = [None, "1.5", b"1", np.str_("1"), 1j, 10**400, Decimal("sNaN"), object(), {1}, [[1], []]]
+OTHERS += [DAY, np.array([DAY]), np.timedelta64(1, "ns"), np.datetime64(1, "ns"), np.ones(2)]
+OTHERS += [np.array([DAY], object), np.array([None]), np.array(["1"], object), np.float32]
+
+
+def test_any_real_number_is_read_and_nothing_else():
+    assert [as_number(x) for x in [*NUMBERS, [1.5], jnp.array(1.5)]] == [1.5] * (len(NUMBERS) + 2)
+    assert [as_number(x) for x in (True, np.False_, 2**70)] == [1, 0, 2.0**70]
+    assert [as_number(x) for x in OTHERS] == [None] * len(OTHERS)
+
+
+def test_info_gives_its_numbers_and_never_an_error():
+    deep = {"bottom": 1}
+    for _ in range(2000):
+        deep = {"in": deep}
+    info = {"numbers": dict(enumerate(NUMBERS)), "others": dict(enumerate(OTHERS)), "deep": deep}
+    info["self"] = info["self again"] = info
+    metrics = InfoMetrics()
+    metrics.add(info)
+    metrics.add(info)
+    sums = {name: value for name, value in metrics.summary().items() if name.endswith("/sum")}
+    assert sums == {f"numbers.{i}/sum": 3 for i in range(len(NUMBERS))}
+
+
+@pytest.mark.parametrize("row", [list, lambda v: np.array(v, object), lambda v: Series(*v)])
+def test_an_observation_may_hold_any_real_numbers(row):
+    codec = ObservationCodec(spaces.Box(0, 9, (3,)), Perception())
+    assert codec.encode(row([Decimal("0.5"), Fraction(1, 4), True]))[0].tolist() == [0.5, 0.25, 1]
+    for other in ("2", None, np.datetime64("2020")):
+        with pytest.raises(UsageError, match="observation that is not numeric"):
+            codec.encode(row([1.0, 2.0, other]))
+
+
 @given(nested)
 def test_spaces_survive_strict_json(space):
     assert from_json(json.loads(json.dumps(to_json(space), allow_nan=False))) == space
@@ -81,8 +157,8 @@ def test_an_encoded_observation_has_the_size_that_the_spec_gives(space):
 
 
 def test_a_whole_number_box_gives_each_value_an_equal_share():
-    dials = np.linspace(-1, 1, 3000)[:, None]
-    values = ActionCodec(spaces.Box(10, 12, (1,), int)).decode(dials)
+    encoded = np.linspace(-1, 1, 3000)[:, None]
+    values = ActionCodec(spaces.Box(10, 12, (1,), int)).decode(encoded)
     assert np.bincount(values[:, 0] - 10).tolist() == [1000] * 3
 
 
@@ -108,6 +184,7 @@ def test_dicts_are_read_by_key():
         (spaces.MultiDiscrete([2, 3]), (np.array([1, 0]), np.array([0, 1, 1])), [1, 0, 0, 1, 1]),
         (spaces.MultiBinary(3), np.array([0, 1, 2], np.int8), [1, 0, 0, 1, 1, 1]),
         (spaces.MultiBinary(2), np.array([True, False]), [1, 1, 1, 0]),
+        (spaces.MultiBinary(2), np.array([True, False], object), [1, 1, 1, 0]),
         (spaces.Dict(b=spaces.Discrete(2), a=spaces.Discrete(2)), {"b": [0, 1]}, [1, 1, 0, 1]),
         (spaces.Tuple([spaces.Box(0, 1), spaces.Discrete(2)]), (None, [0, 1]), [0, 1]),
         (spaces.Tuple([spaces.Box(0, 1), spaces.Discrete(2)]), np.array([0, 1]), [0, 1]),
@@ -168,6 +245,7 @@ def test_taking_off_a_reward_offset_moves_every_return_equally(rewards):
     ("space", "mask"),
     [
         (spaces.Discrete(3), [1, 0]),
+        (spaces.Discrete(2), ["1", "0"]),
         (spaces.Discrete(3), [0, -np.inf, 0]),
         (spaces.Dict(gear=spaces.Discrete(2)), {"gaer": [1, 0]}),
     ],
@@ -177,10 +255,24 @@ def test_a_mask_that_would_be_misread_is_refused(space, mask):
         ActionCodec(space).encode_mask(mask)
 
 
-def test_a_component_with_no_legal_option_takes_its_first():
-    codec = ActionCodec(spaces.MultiDiscrete([2, 2]))
-    assert codec.playable(codec.encode_mask([0, 1, 0, 0])).tolist() == [0, 1, 1, 0]
-    assert codec.playable(codec.encode_mask([0, 0, 0, 0])) is None
+@given(
+    st.lists(st.lists(st.booleans(), min_size=1, max_size=3), min_size=1, max_size=3), st.booleans()
+)
+def test_a_component_with_no_legal_value_takes_its_first(components, with_box):
+    space = spaces.MultiDiscrete(list(map(len, components)))
+    codec = ActionCodec(spaces.Tuple([space, spaces.Box(0, 1)]) if with_box else space)
+    flags, empty = codec.playable(np.concatenate(components))
+    assert empty == (not with_box and not any(map(any, components)))
+    expected = [part if any(part) else [True, *part[1:]] for part in components]
+    assert flags.tolist() == (np.concatenate(expected) | empty).tolist()
+
+
+def test_the_mask_rule_is_the_same_in_jax():
+    codec = ActionCodec(spaces.MultiDiscrete([2, 1, 3]))
+    masks = (np.arange(64)[:, None] >> np.arange(6) & 1).astype(bool)
+    flags, empty = jax.jit(jax.vmap(lambda mask: codec.playable(mask, jnp)))(masks)
+    assert flags.tolist() == [codec.playable(mask)[0].tolist() for mask in masks]
+    assert empty.tolist() == [True] + [False] * 63
 
 
 def test_a_float_image_spans_the_bytes():

@@ -14,6 +14,7 @@ from typing import Any, Literal, NoReturn
 
 from upside import algorithms
 from upside.core.errors import UsageError, unknown
+from upside.core.nesting import too_deep
 from upside.core.settings import Settings, field_types
 
 
@@ -96,8 +97,11 @@ def _literal(text: str) -> Any:
     for parse in (json.loads, ast.literal_eval):
         try:
             return parse(text)
-        except (ValueError, SyntaxError):
-            continue
+        except (RecursionError, MemoryError):  # the second is how Python's parser overflows
+            raise too_deep("a value of --env-kwargs") from None
+        except (ValueError, TypeError, SyntaxError) as error:
+            if "too many nested" in str(error):
+                raise too_deep("a value of --env-kwargs") from None
     return text
 
 

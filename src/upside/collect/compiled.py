@@ -14,7 +14,7 @@ from upside.core.errors import Diverged, EnvironmentFault, UpsideError
 from upside.core.experience import Episodes, Plan, Results, Steps, TimeStep, Trajectory
 from upside.core.protocols import Env, Outcome, Policy
 from upside.core.seeds import SeedStream
-from upside.core.sensor import find_mask
+from upside.core.sensor import EMPTY_MASK, find_mask
 from upside.core.stored import stored
 from upside.envs.compiled.adapter import info_of, reset_key, step_key
 
@@ -43,10 +43,19 @@ def _where(flags: Array, chosen: Any, otherwise: Any) -> Any:
     )
 
 
+def _stuck(time_step: TimeStep) -> Array:
+    """Flag the masks that allow no action."""
+    return ~time_step.mask.any(-1) & (time_step.mask.shape[-1] > 0)
+
+
 def _first_fault(action: Array, after: TimeStep, valid: Array) -> Array:
-    """Search steps whose last axis is the lane. Places count from 1: action, reward, vector."""
+    """Search steps whose last axis is the lane. Places count from 1: action, reward, vector.
+
+    The place after those stands for an empty mask.
+    """
     values = [action.sum(-1, keepdims=True), after.reward[..., None], after.vector]
-    bad = ~jnp.isfinite(jnp.concatenate(values, axis=-1)) & valid[..., None]
+    bad = ~jnp.isfinite(jnp.concatenate(values, axis=-1))
+    bad = jnp.concatenate([bad, _stuck(after)[..., None]], axis=-1) & valid[..., None]
     *step, place = jnp.unravel_index(bad.argmax(), bad.shape)
     return jnp.stack([place + 1, step[-1], after.elapsed[tuple(step)]]) * bad.any()
 
@@ -137,7 +146,7 @@ class CompiledCollector:
                     lanes.total, lanes.time_step.elapsed, sums.sums + seen, sums.squares + seen**2
                 )
                 # XLA vectorises this product, and not the sum that it stands for.
-                broken = ~jnp.isfinite(
+                broken = _stuck(lanes.time_step) | ~jnp.isfinite(
                     lanes.total + lanes.time_step.vector @ jnp.ones(seen.shape[1])
                 )
                 return lanes, sums, (step.terminated | step.truncated | broken) & (jobs < count)
@@ -171,19 +180,25 @@ class CompiledCollector:
         place, lane, step = map(int, fault)
         if place == 1:
             return Diverged()
-        what = "reward" if place == 2 else self.codec.observations.field_at(place - 3)
+        what = EMPTY_MASK
+        if place - 3 < self.spec.vector_size:
+            name = "reward" if place == 2 else self.codec.observations.field_at(place - 3)
+            what = f"a NaN or infinite {name}"
         return EnvironmentFault(
-            f"{type(self.env).__name__}.step() returned a NaN or infinite {what} "
+            f"{type(self.env).__name__}.step() returned {what} "
             f"(lane {lane}, step {step} of its episode)."
         )
 
-    def _time_step(self, state: Any, observation: Any, reward: Any, elapsed: Any) -> TimeStep:
+    def _time_step(
+        self, state: Any, observation: Any, reward: Any, elapsed: Any, over: Any = False
+    ) -> TimeStep:
         vector, images = self.codec.observations.encode(observation, jnp)
         mask, _ = find_mask(observation, info_of(self.env, state), None)
         flags = jnp.ones(self.spec.discrete_values, bool)
         if mask is not None and self.spec.discrete_sizes:
-            given = self.codec.actions.encode_mask(mask, jnp)
-            flags = given | ~given.any()
+            actions = self.codec.actions
+            flags, empty = actions.playable(actions.encode_mask(mask, jnp), jnp)
+            flags &= jnp.logical_or(over, jnp.logical_not(empty))  # left empty, it is a fault
         reward, elapsed = jnp.asarray(reward, jnp.float32), jnp.asarray(elapsed, jnp.int32)
         return TimeStep(
             vector.astype(jnp.float32), tuple(images), flags, reward, elapsed, jnp.zeros(0)
@@ -220,7 +235,8 @@ class CompiledCollector:
         over = terminated | jnp.asarray(truncated, bool) | (elapsed >= self.spec.limit)
         if self.codec.delay_rewards:
             reward, terminated = delayed(total, terminated, over)
-        after = self._time_step(state, observation, reward, elapsed)
+        after = self._time_step(state, observation, reward, elapsed, over)
+        after = after._replace(mask=after.mask & ~_stuck(before))  # a fault of `reset` shows now
         step = Trajectory(
             before, carry, action, reward, terminated, over & ~terminated, jnp.array(True), after
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import cached_property
 from types import ModuleType
 from typing import Any
 
@@ -11,18 +12,18 @@ from gymnasium import Space, spaces
 
 from upside.core.errors import UsageError
 from upside.core.experience import Tensor
-from upside.core.observations import BadValue, read
-from upside.core.spaces import assemble, field_name, leaves
+from upside.core.nesting import MAX_DEPTH, brief
+from upside.core.observations import BadValue, as_array, read
+from upside.core.spaces import assemble, discrete_sizes, field_name, leaves
 from upside.core.spec import Path
 
 
-class _Choices:
+class _DiscreteLeaf:
     """A Discrete, MultiDiscrete or MultiBinary leaf."""
 
     def __init__(self, space: Any) -> None:
         self.space, self.start = space, getattr(space, "start", 0)
-        counts = space.n if isinstance(space, spaces.Discrete) else getattr(space, "nvec", 2)
-        self.counts = np.broadcast_to(counts, space.shape).ravel().tolist()
+        self.counts = discrete_sizes(space).tolist()
         self.size = len(self.counts)
 
     def decode(self, indices: Tensor, xp: ModuleType) -> Tensor:
@@ -30,13 +31,10 @@ class _Choices:
 
     def encode(self, value: np.ndarray) -> np.ndarray | None:
         indices = (value - self.start).ravel()
-        return (
-            indices
-            if ((indices >= 0) & (indices < self.counts) & (indices % 1 == 0)).all()
-            else None
-        )
+        valid = (indices >= 0) & (indices < self.counts) & (indices % 1 == 0)
+        return indices if valid.all() else None
 
-    def legal(self, mask: Any, xp: ModuleType) -> Tensor:
+    def encode_mask(self, mask: Any, xp: ModuleType) -> Tensor:
         """Flatten this leaf's mask, given in the form that its `sample` method takes."""
         if mask is None:
             return xp.ones(sum(self.counts), bool)
@@ -48,13 +46,13 @@ class _Choices:
         return mask != 0
 
 
-class _Dials:
+class _BoxLeaf:
     """A Box leaf. An end at the far limit of its type counts as open, like an infinite one."""
 
     def __init__(self, space: spaces.Box) -> None:
         self.space, self.size = space, space.low.size
-        self._whole = space.low.dtype.kind != "f"
-        far = 2**31 - 1 if self._whole else 1e15
+        self._integer = space.low.dtype.kind != "f"
+        far = 2**31 - 1 if self._integer else 1e15
         low, high = space.low.astype(float), space.high.astype(float)
         wide = high / 2 - low / 2 >= far / 2
         has_low, has_high = ~wide | (low > -far), ~wide | (high < far)
@@ -62,30 +60,31 @@ class _Dials:
         low, high = np.where(has_low, low, 0), np.where(has_high, high, 0)
         one_sided = np.where(has_low, low + 1, np.where(has_high, high - 1, 0))
         self._centre = np.where(self.bounded, (low + high) / 2, one_sided)
-        self.reach = np.where(self.bounded, (high - low + self._whole) / 2, 1)
+        self.half_range = np.where(self.bounded, (high - low + self._integer) / 2, 1)
         self._low, self._high = np.where(has_low, low, -far), np.where(has_high, high, far)
 
-    def decode(self, dials: Tensor, xp: ModuleType) -> Tensor:
-        value = self._centre + self.reach * dials
-        value = xp.round(value) if self._whole else value
+    def decode(self, scaled: Tensor, xp: ModuleType) -> Tensor:
+        value = self._centre + self.half_range * scaled
+        value = xp.round(value) if self._integer else value
         return xp.minimum(xp.maximum(value, self._low), self._high)
 
     def encode(self, value: np.ndarray) -> np.ndarray | None:
         """A value past a bound counts as that bound, as it does in most environments."""
         inside = value.clip(self._low, self._high) - self._centre
-        dials = inside / np.where(self.reach > 0, self.reach, 1)
-        return dials.ravel() if np.isfinite(value).all() else None
+        scaled = inside / np.where(self.half_range > 0, self.half_range, 1)
+        return scaled.ravel() if np.isfinite(value).all() else None
 
 
-def _flatten(mask: Any, xp: ModuleType) -> Tensor:
-    if isinstance(mask, tuple | list) and mask and not np.isscalar(mask[0]):
-        return xp.concatenate([_flatten(piece, xp) for piece in mask])
-    flat = xp.asarray(mask).ravel()
-    if xp is np and flat.dtype.kind == "f" and not (flat >= 0).all():
+def _flatten(mask: Any, xp: ModuleType, depth: int = 0) -> Tensor:
+    if isinstance(mask, tuple | list) and mask and not np.isscalar(mask[0]) and depth < MAX_DEPTH:
+        return xp.concatenate([_flatten(piece, xp, depth + 1) for piece in mask])
+    if (array := as_array(mask, xp)) is None:
+        raise BadValue(f"an action mask that is not numeric: {brief(mask)}")
+    if xp is np and array.dtype.kind == "f" and not (array >= 0).all():
         raise BadValue(
             "an action mask with negative or NaN entries, not 1 for legal and 0 for illegal"
         )
-    return flat
+    return array.ravel()
 
 
 class ActionCodec:
@@ -94,27 +93,28 @@ class ActionCodec:
     def __init__(self, space: Space[Any]) -> None:
         self.space = space
         found = {
-            path: _Dials(leaf) if isinstance(leaf, spaces.Box) else _Choices(leaf)
+            path: _BoxLeaf(leaf) if isinstance(leaf, spaces.Box) else _DiscreteLeaf(leaf)
             for path, leaf in leaves(space, "action")
         }
-        self._choices = {path: leaf for path, leaf in found.items() if isinstance(leaf, _Choices)}
-        dials = [leaf for leaf in found.values() if isinstance(leaf, _Dials)]
-        self.discrete_sizes = tuple(
-            count for leaf in self._choices.values() for count in leaf.counts
-        )
-        self.bounded = tuple(flag for leaf in dials for flag in leaf.bounded.ravel().tolist())
-        self.widest_range = max((2 * float(leaf.reach.max(initial=0)) for leaf in dials), default=0)
-        if not self.discrete_sizes + self.bounded:
+        self._discrete = {p: leaf for p, leaf in found.items() if isinstance(leaf, _DiscreteLeaf)}
+        boxes = [leaf for leaf in found.values() if isinstance(leaf, _BoxLeaf)]
+        self.discrete_sizes = tuple(n for leaf in self._discrete.values() for n in leaf.counts)
+        self.bounded = tuple(flag for box in boxes for flag in box.bounded.ravel().tolist())
+        self.widest_range = 2 * max((float(b.half_range.max(initial=0)) for b in boxes), default=0)
+        self._size = len(self.discrete_sizes) + len(self.bounded)
+        if not self._size:
             raise UsageError("the action space is empty")
-        self._options = sum(self.discrete_sizes)
-        self._starts = np.cumsum((0, *self.discrete_sizes[:-1]))
-        ordered: list[_Choices | _Dials] = [*self._choices.values(), *dials]
+        self._mask_size = sum(self.discrete_sizes)
+        self._starts = np.cumsum((0, *self.discrete_sizes))[:-1]  # of each component in a mask
+        ordered: list[_DiscreteLeaf | _BoxLeaf] = [*self._discrete.values(), *boxes]
         places, start = {}, 0
         for leaf in ordered:
             places[leaf] = slice(start, start + leaf.size)
             start += leaf.size
         self._leaves = [(leaf, places[leaf]) for leaf in found.values()]
         self._paths = list(found)
+        # The commonest space has a short way to its members.
+        self._plain = isinstance(space, spaces.Discrete) and space.start == 0
 
     def decode_leaves(self, encoded: Tensor, xp: ModuleType) -> list[Tensor]:
         values = []
@@ -131,12 +131,11 @@ class ActionCodec:
         return assemble(self.space, iter(self.decode_leaves(encoded, xp)).__next__)
 
     def members(self, encoded: np.ndarray) -> list[Any]:
-        """Return a member of the space for each row. No two share any memory."""
-        if isinstance(self.space, spaces.Discrete):
-            indices, start = encoded.astype(int).ravel().tolist(), int(self.space.start)
-            return [index + start for index in indices] if start else indices
+        """Return an action for each row, typed as `space.sample()` is. No two share any memory."""
+        if self._plain:
+            return list(encoded.astype(self.space.dtype).flat)
         columns = [
-            values.tolist()
+            list(values.flat)
             if isinstance(leaf.space, spaces.Discrete)
             else [values[row, ...] for row in range(len(values))]
             for (leaf, _), values in zip(self._leaves, self.decode_leaves(encoded, np), strict=True)
@@ -147,7 +146,7 @@ class ActionCodec:
 
     def encode(self, action: Any) -> np.ndarray:
         """Invert `members`, for one action."""
-        encoded = np.empty(len(self.discrete_sizes) + len(self.bounded), np.float32)
+        encoded = np.empty(self._size, np.float32)
         for path, (leaf, place) in zip(self._paths, self._leaves, strict=True):
             value = read(action, path, leaf.space.shape, np, "action")
             if (values := leaf.encode(value)) is None:
@@ -155,14 +154,12 @@ class ActionCodec:
             encoded[place] = values
         return encoded
 
-    def options_of(self, encoded: np.ndarray) -> np.ndarray:
-        """Return the places in a mask of the options that an action takes."""
-        return self._starts[: len(self.discrete_sizes)] + encoded[
-            : len(self.discrete_sizes)
-        ].astype(int)
+    def mask_indices(self, encoded: np.ndarray) -> np.ndarray:
+        """Return where in a mask the values of an action stand."""
+        return self._starts + encoded[: len(self._starts)].astype(int)
 
     def encode_mask(self, mask: Any, xp: ModuleType = np) -> Tensor:
-        """Return a flag for each option, from a flat mask or one nested like the action."""
+        """Return a flag for each discrete value, from a flat mask or one nested like the action."""
         nested = isinstance(mask, Mapping) or (
             isinstance(self.space, spaces.Tuple)
             and isinstance(mask, tuple | list)
@@ -174,36 +171,46 @@ class ActionCodec:
             )
         if nested or len(self._leaves) == 1:
             pieces = [
-                leaf.legal(_entry(mask, path) if nested else mask, xp)
-                for path, leaf in self._choices.items()
+                leaf.encode_mask(_entry(mask, path) if nested else mask, xp)
+                for path, leaf in self._discrete.items()
             ]
             flags = pieces[0] if len(pieces) == 1 else xp.concatenate(pieces)
         else:
             flags = _flatten(mask, xp) != 0
-        if flags.size != self._options:
+        if flags.size != self._mask_size:
             raise BadValue(
-                f"an action mask of {flags.size} entries, where {self.space} needs {self._options}"
+                f"an action mask of {flags.size} entries, where {self.space} "
+                f"needs {self._mask_size}"
             )
         return flags
 
-    def playable(self, flags: np.ndarray) -> np.ndarray | None:
-        """Return the mask with an option in every choice, or None if it allows nothing at all.
+    def playable(self, flags: Tensor, xp: ModuleType = np) -> tuple[Tensor, Tensor]:
+        """Return the mask with a legal value in every component, and whether it allowed nothing.
 
-        As in Gymnasium, a component that has no legal option takes its first.
+        As in Gymnasium, a component with no legal value takes its first. A mask that allows nothing
+        at all, which is right only after an episode's last step, comes to allow everything.
         """
-        if not (flags[flags.argmax()] or self.bounded):
-            return None
-        if len(self.discrete_sizes) + len(self.bounded) > 1:
-            flags[self._starts] |= ~np.logical_or.reduceat(flags, self._starts)
-        return flags
+        empty = False if self.bounded else xp.count_nonzero(flags) == 0
+        if self._size > 1:
+            table, owners, firsts = self._mask_layout
+            flags = flags | (firsts & ~flags[table].any(-1)[owners])
+        return flags | empty, empty
+
+    @cached_property
+    def _mask_layout(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each component's indices in a padded row, each value's component, and which are first."""
+        sizes = np.array(self.discrete_sizes)
+        table = self._starts[:, None] + np.minimum(np.arange(sizes.max()), sizes[:, None] - 1)
+        owners = np.repeat(np.arange(len(sizes)), sizes)
+        return table, owners, np.arange(self._mask_size) == self._starts[owners]
 
     def allows(self, flags: np.ndarray, encoded: np.ndarray) -> bool:
         """Whether a mask allows an action."""
-        return bool(flags[self.options_of(encoded)].all())
+        return bool(flags[self.mask_indices(encoded)].all())
 
     def sample(self, flags: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Draw an encoded legal action uniformly."""
-        scores = np.split(rng.random(self._options) + flags, self._starts[1:])
+        scores = np.split(rng.random(self._mask_size) + flags, self._starts[1:])
         indices = [score.argmax() for score in scores if score.size]
         return np.array([*indices, *rng.uniform(-1, 1, len(self.bounded))], np.float32)
 

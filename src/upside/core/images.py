@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from types import ModuleType
 from typing import Any
 
@@ -26,6 +27,12 @@ def _image_axes(shape: tuple[int, ...]) -> tuple[int, int]:
     return height, height + 1
 
 
+def _channels_last(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the order of axes that puts height and width first."""
+    axes = _image_axes(shape)
+    return (*axes, *(axis for axis in range(len(shape)) if axis not in axes))
+
+
 def is_image(space: Any) -> bool:
     """Bytes of at least 5 × 5, or floats with a picture's range and shape."""
     if not isinstance(space, spaces.Box) or not 2 <= len(space.shape) <= 4:
@@ -37,6 +44,15 @@ def is_image(space: Any) -> bool:
     smallest = 48 if len(space.shape) == 2 else 16
     ranged = any((space.low == low).all() and (space.high == high).all() for low, high in _RANGES)
     return min(height, width) >= smallest and ranged
+
+
+def perceived_shape(space: spaces.Box, perception: Perception) -> tuple[int, ...]:
+    """Return the height, width and channels of one frame as the network gets it."""
+    if len(perception.resize) > 2:
+        raise UsageError(f"resize takes height,width or one size, not {perception.resize}")
+    height, width, *rest = (space.shape[axis] for axis in _channels_last(space.shape))
+    size = (perception.resize * 2)[:2] or (height, width)
+    return (*size, math.prod(rest) // (3 if perception.grayscale and rest[-1:] == [3] else 1))
 
 
 class _Scaling:
@@ -63,20 +79,15 @@ class ImageFormat:
     """The conversion of one image space, as array operations that NumPy and JAX both run."""
 
     def __init__(self, space: spaces.Box, perception: Perception) -> None:
-        if len(perception.resize) > 2:
-            raise UsageError(f"resize takes height,width or one size, not {perception.resize}")
-        axes = _image_axes(space.shape)
-        self._order = (*axes, *(axis for axis in range(len(space.shape)) if axis not in axes))
+        self.shape, self._order = perceived_shape(space, perception), _channels_last(space.shape)
         height, width, *rest = (space.shape[axis] for axis in self._order)
-        self._grey = perception.grayscale and rest[-1:] == [3]
+        self._grey = self.shape[2] != math.prod(rest)
         low, high = (0, 255) if space.dtype == np.uint8 else (space.low.min(), space.high.max())
         self._gain = 255 / (float(high) - float(low))
         self._shift = 0.5 - float(low) * self._gain
-        size = (perception.resize * 2)[:2] or (height, width)
-        self._resize = size != (height, width)
-        self._rows, self._columns = _Scaling(height, size[0]), _Scaling(width, size[1])
+        self._resize = self.shape[:2] != (height, width)
+        self._rows, self._columns = _Scaling(height, self.shape[0]), _Scaling(width, self.shape[1])
         self._exact = space.dtype == np.uint8 and not (self._grey or self._resize)
-        self.shape = (*size, int(np.prod(rest)) // (3 if self._grey else 1))
 
     def __call__(self, image: Tensor, xp: ModuleType) -> Tensor:
         image = image.transpose(self._order)

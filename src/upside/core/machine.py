@@ -5,16 +5,18 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
-from upside.core.errors import UsageError
+from upside.core.errors import UpsideError, UsageError
 
 _ROOT = Path("/")
 # An estimate leaves out the interpreter's and the compiler's own growth.
 _USABLE_SHARE = 0.9
+_XLA_FAILURE = re.compile(r"^(RESOURCE_EXHAUSTED|INTERNAL: .*([Oo]ut of|allocate) memory)")
 # A cgroup's limit, its usage, and the key in memory.stat of the file cache: v2, then v1.
 _MEMORY_FILES = (
     ("memory.max", "memory.current", "{}_file"),
@@ -38,14 +40,38 @@ def cores() -> int:
     return max(min(limits), 1)
 
 
+def fits_in_memory(needed_bytes: float) -> bool:
+    return needed_bytes <= available_memory() * _USABLE_SHARE
+
+
 def require_memory(needed_bytes: float, what: str, advice: str) -> None:
     """Refuse something that cannot fit in memory."""
-    available = available_memory() * _USABLE_SHARE
-    if needed_bytes > available:
+    if not fits_in_memory(needed_bytes):
         raise UsageError(
-            f"{what} would need {_gigabytes(needed_bytes)} GB of memory, "
-            f"and {_gigabytes(available)} GB is available. {advice}"
+            f"{what} would need {_gigabytes(needed_bytes)} GB of memory, and "
+            f"{_gigabytes(available_memory() * _USABLE_SHARE)} GB is available. {advice}"
         )
+
+
+@contextlib.contextmanager
+def explaining_memory_errors() -> Iterator[None]:
+    """Turn a failed allocation, in Python, NumPy or XLA, into an error of one line."""
+    try:
+        yield
+    except Exception as error:
+        cause = error.__cause__ if isinstance(error, UpsideError) else error
+        text = str(cause).strip().partition("\n")[0]
+        in_xla = isinstance(cause, RuntimeError | ValueError) and _XLA_FAILURE.search(text)
+        if not (isinstance(cause, MemoryError) or in_xla):
+            raise
+        if isinstance(error, UpsideError):  # it names the environment's call already
+            raise error from None
+        failure = UpsideError(
+            f"out of memory{f' ({text:.200})' if text else ''}. Lower n_envs, batch_size, "
+            "buffer_size or net_arch, or shrink images with resize."
+        )
+        vars(failure).update(vars(error))  # the notes on what was saved
+        raise failure from None
 
 
 def _gigabytes(size: float) -> str:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from decimal import Decimal
+from numbers import Real
 from types import ModuleType
 from typing import Any
 
@@ -11,13 +14,51 @@ from gymnasium import Space, spaces
 from upside.core.errors import UsageError
 from upside.core.experience import Tensor
 from upside.core.images import ImageFormat, is_image
+from upside.core.nesting import brief
 from upside.core.protocols import Perception
-from upside.core.spaces import field_name, leaves
+from upside.core.spaces import discrete_sizes, field_name, leaves
 from upside.core.spec import Part, Path
+
+_PLAIN = (float, int, np.floating, np.integer, np.bool_)
 
 
 class BadValue(UsageError):
     """A value does not fit its space. The message is a noun phrase that names the value."""
+
+
+def as_number(value: Any) -> float | None:
+    """Return a real number, or the only one in an array or a list. Dates and text are none."""
+    try:
+        if isinstance(value, _PLAIN) and not isinstance(value, np.timedelta64):
+            return float(value)
+        if isinstance(value, list | tuple):
+            value = np.asarray(value)
+        if hasattr(value, "shape"):  # NumPy, JAX, PyTorch, pandas
+            is_time = getattr(value.dtype, "kind", "") in ("m", "M")
+            if is_time or math.prod(value.shape) != 1:
+                return None
+            value = value.item()
+        is_real = isinstance(value, Real | Decimal | np.bool_)
+        return float(value) if is_real and not isinstance(value, np.timedelta64) else None
+    except (AttributeError, OverflowError, TypeError, ValueError):
+        return None
+
+
+def as_array(value: Any, xp: ModuleType) -> Tensor | None:
+    """Return an array of real numbers, or None if the value holds anything else."""
+    try:
+        array = xp.asarray(value)
+    except (TypeError, ValueError):
+        return None
+    if array.dtype.kind in "fiub":
+        return array
+    if array.dtype.kind != "O":
+        return None
+    numbers = list(map(as_number, array.flat))
+    if None in numbers:
+        return None
+    are_flags = all(isinstance(item, bool | np.bool_) for item in array.flat)
+    return np.array(numbers, bool if are_flags else float).reshape(array.shape)
 
 
 def read(
@@ -29,12 +70,8 @@ def read(
             value = value[key]
     except (KeyError, IndexError, TypeError):
         raise BadValue(f"an {root} without {field_name('', path)}") from None
-    try:
-        array = xp.asarray(value)
-    except (TypeError, ValueError):
-        array = np.asarray(None)
-    if array.dtype.kind not in "fiub":
-        raise BadValue(f"an {field_name(root, path)} that is not numeric: {value!r:.60}")
+    if (array := as_array(value, xp)) is None:
+        raise BadValue(f"an {field_name(root, path)} that is not numeric: {brief(value)}")
     if array.shape == shape:
         return array
     if array.size == 1 == np.prod(shape):
@@ -73,7 +110,7 @@ class ObservationCodec:
                 self._images.append((path, leaf.shape, convert))
                 parts.append(Part(path, "image", convert.shape))
             elif isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
-                counts = np.ravel(leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec)
+                counts = discrete_sizes(leaf)
                 self._categories.append((path, leaf, counts))
                 parts.append(Part(path, "categories", leaf.shape or (), tuple(counts.tolist())))
             else:

@@ -44,7 +44,10 @@ class Options(EnvOptions):
         None, "Your own rule(observation, info), to score beside the agent: file.py:name."
     )
     eval_episodes: int | None = setting(
-        None, "Episodes for the final score. Default: 100, fewer if they are slow.", least=2
+        None,
+        "Episodes for the final score. Default: 100, fewer if they are slow.",
+        least=2,
+        most=10_000_000,
     )
     tensorboard: bool = setting(False, "Also write the metrics for TensorBoard.")
     device: Literal["auto", "cpu", "gpu"] = setting("auto", "Where to learn: auto, cpu or gpu.")

@@ -1,4 +1,4 @@
-"""Writing what a Python environment shows into a time_step, checked and stacked."""
+"""Writing what a Python environment shows into a time step, checked and stacked."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from gymnasium import spaces
 
 from upside.core.codec import MASK_KEY, Codec
 from upside.core.observations import BadValue, not_finite
+
+EMPTY_MASK = "an action mask that allows no action, before the episode's end"
 
 
 def find_mask(
@@ -64,13 +66,11 @@ class Sensor:
             self.mask[:], self._all_legal = mask, False
             return
         if mask is not None and self.mask.size:
-            flags = self._actions.playable(self._actions.encode_mask(mask))
-            if flags is not None:
-                self.mask[:], self._all_legal = flags, False
-                return
-            if not over:
-                raise BadValue("an action mask that allows no action, before the episode's end")
-        if not self._all_legal:
+            flags, empty = self._actions.playable(self._actions.encode_mask(mask))
+            if empty and not over:
+                raise BadValue(EMPTY_MASK)
+            self.mask[:], self._all_legal = flags, False
+        elif not self._all_legal:
             self.mask[:], self._all_legal = True, True
 
 

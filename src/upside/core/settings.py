@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal, Self
 
 from upside.core.errors import UsageError, unknown
+from upside.core.nesting import brief, check_depth
 
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -43,10 +44,13 @@ class Settings:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             given, kind = getattr(self, field.name), field_types(type(self))[field.name]
+            check_depth(given, field.name)
             try:
                 value = _convert(given, kind)
             except (TypeError, ValueError, KeyError, OverflowError):
-                raise UsageError(f"{field.name} must be {describe(kind)}, not {given!r}") from None
+                raise UsageError(
+                    f"{field.name} must be {describe(kind)}, not {brief(given)}"
+                ) from None
             _check_range(field, value)
             object.__setattr__(self, field.name, value)
 

@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from upside.core.errors import UsageError, unknown
+from upside.core.nesting import MAX_DEPTH, too_deep
 from upside.core.spec import Path
 
 _LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -28,6 +29,8 @@ def _children(space: Any) -> list[tuple[Any, Space[Any]]]:
 
 def leaves(space: Any, root: str, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Yield each plain space with its path, keys sorted. Refuse other kinds by name."""
+    if len(path) > MAX_DEPTH:
+        raise too_deep(f"the {root} space")
     if isinstance(space, _LEAVES):
         yield path, space
     elif isinstance(space, spaces.Dict | spaces.Tuple):
@@ -43,10 +46,17 @@ def leaves(space: Any, root: str, path: Path = ()) -> Iterator[tuple[Path, Any]]
         )
 
 
+def discrete_sizes(leaf: Any) -> np.ndarray:
+    """Return the number of values of each component of a leaf that is no Box."""
+    sizes = leaf.n if isinstance(leaf, spaces.Discrete) else getattr(leaf, "nvec", 2)
+    return np.broadcast_to(sizes, leaf.shape).ravel()
+
+
 def assemble(space: Any, leaf: Callable[[], Any]) -> Any:
     """Build a member of a nested space from its leaves, taken in the order of `leaves`."""
     if isinstance(space, spaces.Dict):
-        return {key: assemble(child, leaf) for key, child in _children(space)}
+        values = {key: assemble(child, leaf) for key, child in _children(space)}
+        return {key: values[key] for key in space.spaces}  # in the order that `sample` gives
     if isinstance(space, spaces.Tuple):
         return tuple(assemble(child, leaf) for child in space.spaces)
     return leaf()
@@ -65,15 +75,18 @@ def without(space: Space[Any], keys: tuple[str, ...]) -> Space[Any]:
     """Return the space less the named Dict entries, at any depth."""
     seen: set[str] = set()
 
-    def prune(space: Space[Any]) -> Space[Any]:
+    def prune(space: Space[Any], depth: int) -> Space[Any]:
+        if depth > MAX_DEPTH:
+            raise too_deep("the observation space")
         if isinstance(space, spaces.Dict):
             seen.update(map(str, space.spaces))
-            return spaces.Dict({k: prune(v) for k, v in space.spaces.items() if k not in keys})
+            kept = {key: child for key, child in space.spaces.items() if key not in keys}
+            return spaces.Dict({key: prune(child, depth + 1) for key, child in kept.items()})
         if isinstance(space, spaces.Tuple):
-            return spaces.Tuple([prune(child) for child in space.spaces])
+            return spaces.Tuple([prune(child, depth + 1) for child in space.spaces])
         return space
 
-    pruned = prune(space)
+    pruned = prune(space, 0)
     for key in set(keys) - seen:
         raise unknown("observation key", key, sorted(seen), "" if seen else "It has no keys.")
     return pruned
@@ -88,13 +101,14 @@ def lies_within(inner: Any, outer: Any) -> bool:
     ):
         fits = (inner.low >= outer.low) & (inner.high <= outer.high)
         return bool(fits.all()) and np.can_cast(inner.dtype, outer.dtype)
-    return to_json(inner) == to_json(outer)
+    ours, theirs = ([(p, to_json(leaf)) for p, leaf in leaves(s, "")] for s in (inner, outer))
+    return ours == theirs
 
 
 def to_json(space: Any) -> dict[str, Any]:
     """Describe a supported space with plain data."""
     if isinstance(space, spaces.Dict):
-        return {"Dict": [[key, to_json(child)] for key, child in _children(space)]}
+        return {"Dict": [[key, to_json(child)] for key, child in space.spaces.items()]}
     if isinstance(space, spaces.Tuple):
         return {"Tuple": [to_json(child) for child in space.spaces]}
     if isinstance(space, spaces.MultiBinary):
@@ -111,7 +125,7 @@ def from_json(data: dict[str, Any]) -> Space[Any]:
     """Invert `to_json`."""
     match next(iter(data.items())):
         case "Dict", items:
-            return spaces.Dict({key: from_json(child) for key, child in items})
+            return spaces.Dict([(key, from_json(child)) for key, child in items])
         case "Tuple", items:
             return spaces.Tuple([from_json(child) for child in items])
         case "MultiBinary", shape:

@@ -29,14 +29,14 @@ class Spec:
 
     An observation is one float32 vector (all numbers, then all categories) and a byte array for
     each image. Stacked frames are joined along the last axis of each, oldest first. An action is
-    one float32 vector: an index for each choice, then the dials (a Box's entries), on which
-    ±1 spans the bounds.
+    one float32 vector: an index for each discrete component, then the continuous dimensions
+    (a Box's entries), on which ±1 spans the bounds.
     """
 
     parts: tuple[Part, ...]
     frames: int
-    discrete_sizes: tuple[int, ...]  # the number of options of each discrete component
-    bounded: tuple[bool, ...]  # for each dial, whether both of its ends are finite
+    discrete_sizes: tuple[int, ...]  # the number of values of each discrete component
+    bounded: tuple[bool, ...]  # for each continuous dimension, whether both of its ends are finite
     limit: int  # no episode is longer
     info_metrics: tuple[str, ...] = ()  # from `info`, as "name/sum", "name/mean" or "name/last"
 
@@ -59,7 +59,7 @@ class Spec:
 
     @property
     def discrete_values(self) -> int:
-        """The length of a mask: every option of every choice."""
+        """The length of a mask: every value of every discrete component."""
         return sum(self.discrete_sizes)
 
     @property
@@ -72,9 +72,6 @@ class Spec:
 
     @property
     def noise_size(self) -> int:
-        """Uniform numbers that a policy gets a step: a row a choice, one a dial, and a spare."""
-        return (
-            len(self.discrete_sizes) * max(self.discrete_sizes, default=0)
-            + self.continuous_dims
-            + 1
-        )
+        """Uniform numbers a step: a row for each component, one for each dimension, one spare."""
+        table = len(self.discrete_sizes) * max(self.discrete_sizes, default=0)
+        return table + self.continuous_dims + 1

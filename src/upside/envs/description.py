@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 
 from upside.core.codec import DEFAULT_LIMIT, Codec
 from upside.core.errors import UsageError
 from upside.core.protocols import Perception
+from upside.core.sizes import check_sizes
 from upside.core.spaces import without
+from upside.envs.games import GAME_MARKS, game_limit
 from upside.envs.lane import env_name
 from upside.envs.vector import is_vector
+
+_NO_LIMIT = 2**31 - 1  # steps are counted in 32 bits, and EnvPool writes this for no limit
 
 
 def is_compiled(env: Any) -> bool:
@@ -22,25 +27,47 @@ def is_compiled(env: Any) -> bool:
     return positional and not isinstance(env, gym.Env)
 
 
-def _declared_limit(env: Any) -> int | None:
-    core = getattr(env, "unwrapped", env)
-    if isinstance(core, gym.vector.SyncVectorEnv):
-        return _declared_limit(core.envs[0])
-    if isinstance(core, gym.vector.AsyncVectorEnv):
-        limited = core.call("has_wrapper_attr", "_max_episode_steps")[0]
-        return core.get_attr("_max_episode_steps")[0] if limited else None
-    inner = env
-    while isinstance(inner, gym.Wrapper):
-        if isinstance(inner, gym.wrappers.TimeLimit):
-            return int(inner._max_episode_steps)
-        inner = inner.env
-    if not isinstance(env, gym.Env) and getattr(env, "max_episode_steps", None):
-        return int(env.max_episode_steps)
-    spec = getattr(env, "spec", None)
-    arguments = getattr(spec, "kwargs", {})
-    if frames := arguments.get("max_num_frames_per_episode"):  # Atari's limit is in frames
-        return frames // int(np.min(arguments.get("frameskip", 4)))
-    return getattr(spec, "max_episode_steps", None)
+def time_limit(env: Any, given: int | None) -> int | None:
+    """Return the given limit on an episode's steps, or else the declared one, if there is any."""
+    if given:
+        return min(given, _NO_LIMIT - 1)
+    return min((int(n) for n in _declared_limits(env) if n and 0 < n < _NO_LIMIT), default=None)
+
+
+def _declared_limits(env: Any) -> Iterator[int | None]:
+    """Yield the limits that each wrapper and the environment inside them declare."""
+    while isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
+        if isinstance(env, gym.wrappers.TimeLimit):
+            yield env._max_episode_steps
+        env = env.env
+    if isinstance(env, gym.vector.SyncVectorEnv):
+        yield _longest([time_limit(each, None) for each in env.envs])
+    elif isinstance(env, gym.vector.AsyncVectorEnv):
+        yield from _limits_in_workers(env)
+    else:
+        yield game_limit(env)
+        yield getattr(getattr(env, "spec", None), "max_episode_steps", None)
+        if not isinstance(env, gym.Env):
+            yield getattr(env, "max_episode_steps", None)
+            if isinstance(config := getattr(env, "config", None), dict):  # EnvPool's
+                yield config.get("max_episode_steps")
+
+
+def _limits_in_workers(env: gym.vector.AsyncVectorEnv) -> Iterator[int | None]:
+    """Of nested `TimeLimit`s, workers show only the outermost. The others still truncate."""
+
+    def all_have(name: str) -> bool:
+        return all(env.call("has_wrapper_attr", name))
+
+    if all_have("_max_episode_steps"):
+        yield max(env.get_attr("_max_episode_steps"))
+    if any(map(all_have, GAME_MARKS)):  # an emulator cannot be sent here, but one can be made
+        with contextlib.closing(env.env_fns[0]()) as sample:
+            yield time_limit(sample, None)
+
+
+def _longest(limits: list[int | None]) -> int | None:
+    return None if None in limits else max(filter(None, limits))
 
 
 def _space(env: Any, name: str) -> gym.Space[Any]:
@@ -57,14 +84,9 @@ def describe(env: Any, perception: Perception, limit: int | None, delay_rewards:
         raise UsageError(f"a {kind} is not a Gymnasium environment. Subclass gymnasium.Env.")
     seen = Perception(**{name: getattr(perception, name) for name in Perception().values()})
     observations = without(_space(env, "observation_space"), seen.drop_keys)
-    limit = limit or _declared_limit(env) or DEFAULT_LIMIT
-    codec = Codec(
-        observations,
-        _space(env, "action_space"),
-        seen,
-        limit,
-        delay_rewards,
-        perception.info_metrics,
-    )
+    actions = _space(env, "action_space")
+    check_sizes(observations, actions, seen)
+    limit = time_limit(env, limit) or DEFAULT_LIMIT
+    codec = Codec(observations, actions, seen, limit, delay_rewards, perception.info_metrics)
     _ = codec.spec  # walks both spaces
     return codec

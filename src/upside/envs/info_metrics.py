@@ -1,4 +1,4 @@
-"""The user's own info_metrics: the numbers in `info`, summed up for each episode."""
+"""Info metrics: the numbers in `info`, summed up for each episode."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from upside.core.codec import MASK_KEY
-from upside.core.observations import BadValue, not_finite
+from upside.core.nesting import MAX_DEPTH
+from upside.core.observations import BadValue, as_number, not_finite
 
-_NUMBERS = (float, int, np.floating, np.integer, np.bool_)
+# Most of what `info` holds, and always convertible. A Python int may be too large for a float.
+_PLAIN = {float, bool, np.float64, np.float32, np.int64}
 
 
 class InfoMetrics:
@@ -20,28 +22,33 @@ class InfoMetrics:
     def __init__(self) -> None:
         self._entries: dict[Any, list[float]] = {}
 
-    def add(self, info: Mapping[Any, Any], prefix: str = "") -> None:
+    def add(self, info: Mapping[Any, Any], prefix: str = "", parents: tuple[int, ...] = ()) -> None:
+        """Take in one step's numbers, also from nested dicts. Anything else is ignored."""
         for key, value in info.items():
             if key == MASK_KEY:
                 continue
-            if not isinstance(value, _NUMBERS):
-                if isinstance(value, dict):
-                    self.add(value, f"{prefix}{key}.")
-                scalar = isinstance(value, np.ndarray) and value.size == 1
-                if not (scalar and value.dtype.kind in "fiub"):
-                    continue
-                value = value.item()
-            name, number = f"{prefix}{key}" if prefix else key, float(value)
+            if type(value) in _PLAIN:
+                number: float | None = float(value)
+            elif isinstance(value, dict):
+                path = (*parents, id(info))
+                if id(value) not in path and len(path) < MAX_DEPTH:
+                    self.add(value, f"{prefix}{key}.", path)
+                continue
+            else:  # a list that happens to have one entry is no metric
+                number = None if isinstance(value, (str, list, tuple)) else as_number(value)
+            if number is None:
+                continue
+            name = f"{prefix}{key}" if prefix else key
             if (entry := self._entries.get(name)) is None:
                 self._entries[name] = [number, 1, number]
             else:
                 entry[0], entry[1], entry[2] = entry[0] + number, entry[1] + 1, number
 
-    def so_far(self, info_metrics: tuple[str, ...], over: bool = False) -> list[float]:
-        """Return where these info_metrics stand. One that has not come yet is 0 until the end."""
+    def so_far(self, metrics: tuple[str, ...], over: bool = False) -> list[float]:
+        """Return where these metrics stand. One that has not come yet is 0 until the end."""
         values = []
-        for figure in info_metrics:
-            name, _, kind = figure.rpartition("/")
+        for metric in metrics:
+            name, _, kind = metric.rpartition("/")
             if over and name not in self._entries:
                 known = ", ".join(map(str, self._entries)) or "none"
                 raise BadValue(

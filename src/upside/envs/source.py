@@ -21,15 +21,12 @@ from upside.core.errors import (
     EnvironmentFault,
     UpsideError,
     UsageError,
-    import_extra,
     missing_extra,
     unknown,
 )
 from upside.core.options import EnvOptions
+from upside.envs.games import import_family
 from upside.envs.lane import env_name
-
-# Ids that appear once a package is imported: their prefix, the module, and our extra.
-_FAMILIES = (("ALE/", "ale_py", "atari"), ("Vizdoom", "vizdoom.gymnasium_wrapper", "vizdoom"))
 
 
 @dataclass(frozen=True)
@@ -124,9 +121,7 @@ def _lookup(place: str, name: str) -> Any:
     module = load_module(place) if place else None
     if module and hasattr(module, name):
         return getattr(module, name)
-    for prefix, package, extra in _FAMILIES:
-        if name.startswith(prefix) and name not in gym.registry:
-            import_extra(package, extra, name)
+    import_family(name)
     if name in gym.registry:
         return None
     if module:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
 import tomllib
 from collections.abc import Mapping
 from importlib import resources
@@ -11,8 +10,10 @@ from typing import Any, NamedTuple
 
 from upside import algorithms
 from upside.core.errors import UsageError
+from upside.core.nesting import check_depth, too_deep
 from upside.core.options import Options
 from upside.core.protocols import Algorithm, Imitator
+from upside.envs import games
 from upside.envs.source import Source, load_object
 
 
@@ -34,6 +35,9 @@ def read_preset(file: str) -> dict[str, Any]:
         raise UsageError(f"there is no preset file {file}") from None
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise UsageError(f"{file} is not a TOML file in UTF-8: {error}") from None
+    except RecursionError:
+        raise too_deep(file) from None
+    check_depth(table, file)
     entries: dict[str, Any] = {}
     pending = list(table.items())
     for name, value in pending:
@@ -58,12 +62,15 @@ def algorithm_meant(named: str | None, preset: str | None) -> str:
 def _built_in(name: str, source: Source, options: Options) -> tuple[dict[str, Any], str | None]:
     values: dict[str, Any] = {}
     used, standard = None, not (source.customised or options.max_episode_steps)
+    family = games.family(source.id)
     for pattern, table in presets().items():
         found = table.get("all", {}) | table.get(name, {})
-        late_too = found.pop("delayed_too", False)
-        fits = "*" in pattern or (standard and (late_too or not options.delay_rewards))
-        if found and fits and fnmatch.fnmatchcase(source.id or "", pattern):
+        delayed_too = found.pop("delayed_too", False)
+        tuned = pattern == source.id and standard and (delayed_too or not options.delay_rewards)
+        if found and (tuned or pattern == family):
             values, used = values | found, pattern
+    if family and source.id:
+        values |= games.protocol(source.id, options.env_kwargs or {})
     return values, used
 
 
