@@ -42,7 +42,7 @@ whole_bounds = st.sampled_from(
 )
 plain = st.one_of(
     st.builds(spaces.Discrete, st.integers(1, 5), start=st.integers(-5, 5)),
-    st.just(spaces.Discrete(200, start=-100, dtype=np.int8)),
+    st.just(spaces.Discrete(100, start=-100, dtype=np.int8)),
     st.just(spaces.MultiDiscrete([[2, 3], [4, 1]], start=[[0, -1], [7, 2]], dtype=np.int32)),
     st.builds(spaces.MultiBinary, st.sampled_from([1, 3, (2, 2)])),
     st.builds(
