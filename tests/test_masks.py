@@ -71,5 +71,5 @@ def test_both_collectors_stop_at_a_mask_that_allows_nothing(step):
 
 @pytest.mark.slow
 def test_compiled_dqn_learns_beside_a_blocked_component():
-    agent = upside.train(Levers(), "dqn", steps=4000, eval_episodes=8, progress=False)
+    agent = upside.train(Levers(), "dqn", steps=3000, eval_episodes=8, progress=False)
     assert agent.verdict.agent.mean == 4

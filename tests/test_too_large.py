@@ -54,7 +54,7 @@ def refused(function, *arguments, **keywords):
 SPACES = {
     "1,000,000,000 network outputs": (BOX, spaces.Discrete(10**9), {}),
     "10,000,000 network outputs, so learning would": (BOX, spaces.Discrete(10**7), {}),
-    "10,000,000,000 network": (BOX, spaces.MultiBinary([10**5, 10**5]), {}),
+    "20,000,000,000 network": (BOX, spaces.MultiBinary([10**5, 10**5]), {}),
     "1,000,100,000 network": (BOX, spaces.MultiDiscrete([10**5] + [2] * 10**4), {}),
     "1,000,000,000 discrete values": (spaces.Discrete(10**9), TWO, {}),
     "discrete values": (spaces.MultiDiscrete([2**62] * 4), TWO, {}),

@@ -49,8 +49,8 @@ def _declared_limits(env: Any) -> Iterator[int | None]:
         yield getattr(getattr(env, "spec", None), "max_episode_steps", None)
         if not isinstance(env, gym.Env):
             yield getattr(env, "max_episode_steps", None)
-            if isinstance(config := getattr(env, "config", None), dict):  # EnvPool's
-                yield config.get("max_episode_steps")
+        if is_vector(env) and isinstance(config := getattr(env, "config", None), dict):
+            yield config.get("max_episode_steps")  # EnvPool's
 
 
 def _limits_in_workers(env: gym.vector.AsyncVectorEnv) -> Iterator[int | None]:

@@ -27,7 +27,7 @@ class InfoMetrics:
         for key, value in info.items():
             if key == MASK_KEY:
                 continue
-            if type(value) in _PLAIN:
+            if type(value) in _PLAIN or (type(value) is int and value.bit_length() < 64):
                 number: float | None = float(value)
             elif isinstance(value, dict):
                 path = (*parents, id(info))
