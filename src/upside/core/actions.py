@@ -160,6 +160,9 @@ class ActionCodec:
 
     def encode_mask(self, mask: Any, xp: ModuleType = np) -> Tensor:
         """Return a flag for each discrete value, from a flat mask or one nested like the action."""
+        flat = type(mask) is np.ndarray and mask.shape == (self._mask_size,)
+        if flat and mask.dtype.kind in "biu":
+            return mask.astype(bool)
         nested = isinstance(mask, Mapping) or (
             isinstance(self.space, spaces.Tuple)
             and isinstance(mask, tuple | list)

@@ -14,6 +14,7 @@ from upside.core.observations import BadValue, as_number, not_finite
 
 # Most of what `info` holds, and always convertible. A Python int may be too large for a float.
 _PLAIN = {float, bool, np.float64, np.float32, np.int64}
+_IGNORED = {str, list, tuple, type(None)}  # a list that happens to have one entry is no metric
 
 
 class InfoMetrics:
@@ -27,15 +28,18 @@ class InfoMetrics:
         for key, value in info.items():
             if key == MASK_KEY:
                 continue
-            if type(value) in _PLAIN or (type(value) is int and value.bit_length() < 64):
+            kind = type(value)
+            if kind in _PLAIN or (kind is int and value.bit_length() < 64):
                 number: float | None = float(value)
+            elif kind in _IGNORED or (kind is np.ndarray and value.size != 1):
+                continue
             elif isinstance(value, dict):
                 path = (*parents, id(info))
                 if id(value) not in path and len(path) < MAX_DEPTH:
                     self.add(value, f"{prefix}{key}.", path)
                 continue
-            else:  # a list that happens to have one entry is no metric
-                number = None if isinstance(value, (str, list, tuple)) else as_number(value)
+            else:
+                number = as_number(value)
             if number is None:
                 continue
             name = f"{prefix}{key}" if prefix else key
