@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from upside.core.protocols import Outcome as Outcome
     from upside.core.reports import Evaluation as Evaluation
     from upside.core.reports import Sweep as Sweep
+    from upside.envs.games import PooledFrames as PooledFrames
     from upside.studies import compare as compare
     from upside.studies import resume_study as resume_study
     from upside.studies import tune as tune
@@ -58,6 +59,7 @@ _MODULES = {
     "core.options": ["EvaluationOptions", "Options"],
     "core.protocols": ["Env", "Outcome"],
     "core.reports": ["Evaluation", "Sweep"],
+    "envs.games": ["PooledFrames"],
     "agent": ["Agent", "load"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}

@@ -17,10 +17,11 @@ from upside.collect.acting import BufferPolicy
 from upside.core.codec import Codec
 from upside.core.commands import Command, Commandable
 from upside.core.errors import OutOfRange, UsageError
-from upside.core.observations import BadValue
+from upside.core.observations import BadValue, as_number
 from upside.core.protocols import Algorithm, Policy
 from upside.core.reports import Verdict
 from upside.core.sensor import Sensor, find_mask
+from upside.envs.games import shows_raw_frames
 from upside.envs.info_metrics import InfoMetrics
 from upside.envs.step_buffer import StepBuffer
 from upside.storage.arrays import open_arrays, save_arrays
@@ -142,7 +143,15 @@ class Agent:
         codec, time_step, action = self.codec, self._buffer.time_step, self._buffer.action
         first = not time_step.elapsed[0]
         if not (first or codec.delay_rewards):
-            self._unpaid += reward if isinstance(reward, float) else np.asarray(reward).item()
+            if (number := as_number(reward)) is None:
+                raise UsageError("agent.act() was given a reward that is not one number")
+            self._unpaid += number
+        if codec.perception.pool_frames and shows_raw_frames(info or {}):
+            warnings.warn(
+                "the agent was trained on pooled frames, and may miss flickering sprites in "
+                "these. Wrap the game: env = upside.PooledFrames(env).",
+                stacklevel=2,
+            )
         mask, _ = find_mask(observation, info or {}, None)
         if mask is None and codec.mask_source:
             warnings.warn(

@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 import upside
 from upside.cli.parsers import parsers
 from upside.core.errors import OutOfRange, UpsideError, UsageError, unknown
+from upside.core.machine import explaining_memory_errors
 from upside.storage.files import to_json
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
@@ -70,7 +71,8 @@ def _run(argv: Sequence[str]) -> None:
 def run(argv: Sequence[str]) -> int:
     """Run a command line, and return its exit status."""
     try:
-        _run(argv)
+        with explaining_memory_errors():
+            _run(argv)
     except (UpsideError, OSError, KeyboardInterrupt) as error:
         if error.__cause__ is not None:  # the user's own code raised
             traceback.print_exception(error.__cause__)

@@ -65,6 +65,7 @@ class Perception(Settings):
     resize: tuple[int, ...] = setting((), "Scale images to height,width, or to a square.", least=1)
     frame_stack: int = setting(1, "Show the network this many latest observations.", least=1)
     action_repeat: int = setting(1, "Hold each action this long; that counts as one step.", least=1)
+    pool_frames: bool = setting(False, "Show the brighter of an Atari game's last two frames.")
     drop_keys: tuple[str, ...] = setting((), "Observation keys to ignore, such as a line of text.")
 
     @property

@@ -13,7 +13,7 @@ from upside.core.errors import UsageError
 from upside.core.protocols import Perception
 from upside.core.sizes import check_sizes
 from upside.core.spaces import without
-from upside.envs.games import GAME_MARKS, game_limit
+from upside.envs.games import GAME_MARKS, PooledFrames, game_limit
 from upside.envs.lane import env_name
 from upside.envs.vector import is_vector
 
@@ -83,6 +83,8 @@ def describe(env: Any, perception: Perception, limit: int | None, delay_rewards:
         kind = f"{type(env).__module__}.{type(env).__name__}"
         raise UsageError(f"a {kind} is not a Gymnasium environment. Subclass gymnasium.Env.")
     seen = Perception(**{name: getattr(perception, name) for name in Perception().values()})
+    if seen.pool_frames:
+        PooledFrames(env)  # refuses anything but an Atari screen
     observations = without(_space(env, "observation_space"), seen.drop_keys)
     actions = _space(env, "action_space")
     check_sizes(observations, actions, seen)

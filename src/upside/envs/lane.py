@@ -10,13 +10,15 @@ import numpy as np
 
 from upside.core.codec import DEFAULT_LIMIT, Codec, RewardScale, delayed
 from upside.core.errors import EnvironmentFault
-from upside.core.observations import BadValue, not_finite
+from upside.core.nesting import brief
+from upside.core.observations import BadValue, as_number, not_finite
 from upside.core.reports import Episode
 from upside.core.sensor import Sensor, find_mask
+from upside.envs.games import adapted
 from upside.envs.info_metrics import InfoMetrics
 from upside.envs.step_buffer import NO_SEED, StepBuffer, arrays_of
 
-_NUMBERS = (float, int, np.floating, np.integer)
+_NUMBERS = (float, np.floating)
 _FLAGS = (bool, np.bool_)
 _STEPS_BETWEEN_SLOW_SEEDINGS = 10_000
 
@@ -60,10 +62,9 @@ def fault(name: str, method: str, error: BaseException, where: str) -> Environme
 
 
 def _scalar(value: Any, what: str) -> float:
-    array = np.asarray(value)
-    if array.size != 1 or array.dtype.kind not in "fiub":
-        raise BadValue(f"a {what} that is not one number: {value!r:.60}")
-    return float(array.item())
+    if (number := as_number(value)) is None:
+        raise BadValue(f"a {what} that is not one number: {brief(value)}")
+    return number
 
 
 def _flag(value: Any, what: str) -> bool:
@@ -179,7 +180,7 @@ class EnvLane(Lane):
     def reset(self, seed: int, following_on: bool = False) -> None:
         """Start an episode. Seeding reloads an Atari game, so there most episodes skip it."""
         if self.env is None:
-            self.env = self._make()
+            self.env = adapted(self._make(), self.codec.perception.pool_frames)
             self._seeds_slowly = hasattr(self.env.unwrapped, "ale")
             if self.env.has_wrapper_attr("action_masks"):
                 method = self.env.get_wrapper_attr("action_masks")

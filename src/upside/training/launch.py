@@ -19,6 +19,7 @@ from upside.core.reports import Report
 from upside.datasets.dataset import Dataset, Playback
 from upside.datasets.experience import experience_of
 from upside.datasets.opening import open_logs
+from upside.envs.compiled.classic import stand_in
 from upside.envs.probe import fingerprint
 from upside.envs.source import Source, resolve
 from upside.evaluation.evaluator import evaluation_seeds
@@ -60,14 +61,19 @@ def training(
     prepare_jax()
     with contextlib.ExitStack() as stack:
         task = stack.enter_context(Task(source, choice.algorithm, options, options.delay_rewards))
-        choice.algorithm.plan(task.codec.spec)  # refuses spaces that do not fit, before the probe
+        compiled = task.compiled is not None or stand_in(source.id) is not None
+        check_memory(
+            choice.algorithm.with_lanes(task.fixed_lanes) if task.fixed_lanes else choice.algorithm,
+            task.codec.spec,
+            compiled=compiled and options.compiled and not choice.algorithm.spans_steps,
+            workers=options.workers or 0,
+        )
         dataset = dataset or (open_logs(options.data, task.codec) if options.data else None)
         if env is None and dataset:
             # The probe would meet a bad row of the first episode without naming its line.
             experience_of(dataset._replace(episodes=dataset.episodes[:1]), task.codec)
         with task.calibrating():
             trainer = Trainer(task, choice, options, folder, live=env is not None)
-        check_memory(trainer.algorithm, task.codec.spec)
         logs = _logs(dataset, task)
         if options.baseline:
             play_rule(task, options.baseline, evaluation_seeds(1))  # better to fail now than after
@@ -163,7 +169,7 @@ def resuming(run: str | os.PathLike[str], env: Any, given: ResumeOptions) -> Rep
         trainer = Trainer(task, Choice(algorithm, budget, description["preset"]), options, folder)
         if trainer.algorithm != algorithm or bool(trainer.compiled) != compiled:
             raise UsageError(f"give {task.source.name} in the form that this run was trained on")
-        check_memory(algorithm, codec.spec)
+        check_memory(algorithm, codec.spec, compiled=compiled)
         task.notes += _doubts(trainer, description)
 
         def logs() -> Trajectory | None:
