@@ -1,42 +1,60 @@
-"""Setting JAX up for many small calls, and for a second run that skips compiling."""
+"""Setting JAX up: its devices, its compiler's options, and how much compiled code it keeps."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import os
+import gc
+from collections.abc import Hashable
+from pathlib import Path
 from typing import Any
 
 import jax
-import platformdirs
-from jax.experimental.compilation_cache import compilation_cache
 
 from upside.buffers.off_policy import OffPolicy
 from upside.collect.acting import ONE_THREAD
 from upside.core.errors import UsageError
 from upside.core.protocols import Algorithm
 from upside.core.spec import Spec
+from upside.storage.compilation_cache import use_compilation_cache
 
-_MOST_BYTES = 2**30
-_WIDE, _MANY_LANES = 512, 512
+_WIDE_LAYER, _MANY_LANES = 512, 512
+_MAX_MEMORY_MAPS = 32_000  # half of what Linux allows a process by default
 WIDEST_VECTORS = {"xla_cpu_prefer_vector_width": 512}  # where the processor has them
 
 
-@functools.cache
 def prepare_jax() -> None:
-    """Keep executables in the user's cache folder, unless JAX has been given one already."""
+    """Call before training or loading an agent."""
+    _configure()
+    # The last resort, for what `release_executables` misses: past the limit, XLA segfaults.
+    if memory_maps() > _MAX_MEMORY_MAPS:
+        jax.clear_caches()
+        gc.collect()
+
+
+@functools.cache
+def _configure() -> None:
     # Every result is needed at once, so passing the work to another thread only adds delay.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
-    if jax.config.values["jax_compilation_cache_dir"]:
-        return
-    folder = platformdirs.user_cache_path("upside") / "jax"
-    with contextlib.suppress(OSError):
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if os.access(folder, os.W_OK):
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_compilation_cache_max_size", _MOST_BYTES)
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
-        compilation_cache.reset_cache()
+    use_compilation_cache()
+
+
+def memory_maps() -> int:
+    """Count this process's memory maps, on Linux. One executable holds up to several hundred."""
+    try:
+        return Path("/proc/self/maps").read_bytes().count(b"\n")
+    except OSError:
+        return 0
+
+
+@functools.lru_cache(maxsize=8)
+def release_executables(configuration: Hashable, *jitted: Any) -> None:
+    """Free what these functions have compiled, unless `configuration` is one of the last few.
+
+    A jitted function otherwise keeps an executable for every static argument that it has met.
+    """
+    for function in jitted:
+        function.clear_cache()
 
 
 def loop_options(algorithm: Algorithm[Any], spec: Spec) -> dict[str, Any]:
@@ -47,13 +65,23 @@ def loop_options(algorithm: Algorithm[Any], spec: Spec) -> dict[str, Any]:
 
 def choose_device(wish: str, algorithm: Algorithm[Any], spec: Spec, compiled: bool) -> Any:
     """Return the GPU where it is asked for, or where there is enough work in each call for it."""
-    widest = max(getattr(algorithm, "net_arch", ()), default=0)
-    heavy = (
-        spec.images or widest >= _WIDE or (compiled and algorithm.plan(spec).lanes >= _MANY_LANES)
-    )
-    if wish == "gpu" or (wish == "auto" and heavy):
-        with contextlib.suppress(RuntimeError):
-            return jax.devices("gpu")[0]
-        if wish == "gpu":
-            raise UsageError('JAX finds no GPU. For NVIDIA\'s, run: pip install "jax[cuda13]"')
-    return jax.devices("cpu")[0]
+    wide = max(getattr(algorithm, "net_arch", ()), default=0) >= _WIDE_LAYER
+    heavy = spec.images or wide or (compiled and algorithm.plan(spec).lanes >= _MANY_LANES)
+    if (wish == "gpu" or (wish == "auto" and heavy)) and (gpu := _first_device("gpu")):
+        return gpu
+    if wish == "gpu":
+        raise UsageError('JAX finds no GPU. For NVIDIA\'s, run: pip install "jax[cuda13]"')
+    if wish == "cpu" and not _first_device("cpu"):
+        raise UsageError("the device is cpu, but JAX_PLATFORMS leaves the CPU out. Add cpu to it.")
+    return low_latency_device()
+
+
+def low_latency_device() -> Any:
+    """Return the device for small calls: the CPU, unless `JAX_PLATFORMS` leaves it out."""
+    return _first_device("cpu") or jax.devices()[0]
+
+
+def _first_device(platform: str) -> Any:
+    with contextlib.suppress(RuntimeError):
+        return jax.devices(platform)[0]
+    return None

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from upside.backend import WIDEST_VECTORS, loop_options
+from upside.backend import WIDEST_VECTORS, loop_options, release_executables
 from upside.collect.action_log import ActionLog
 from upside.collect.compiled import CompiledCollector, RolloutStats
 from upside.collect.flat import Flat
@@ -104,6 +104,9 @@ class Loop(ABC):
         self, algorithm: Algorithm[Any], spec: Spec, seed: int, budget: int, sized_for: int | None
     ) -> None:
         """`sized_for` is a number of steps that the run will not pass, if one is known."""
+        release_executables(
+            (algorithm, spec), initial_state, _behaviour, _policy, _learn, _learn_alone, _imitate
+        )
         self._settings, self.spec, self.sized_for = algorithm, spec, sized_for
         self.algorithm, self.budget = self._sized(sized_for), budget
         self.plan = algorithm.plan(spec)
