@@ -4,10 +4,13 @@ upside export runs/a --onnx agent.onnx
 python run_onnx.py agent.onnx inventory_env:Inventory-v0 [SEED [DESIRED_RETURN]]
 """
 
+import os
 import sys
 
 import gymnasium as gym
 import numpy as np
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before the import, or it sends usage reports
 import onnxruntime
 
 TYPES = {"tensor(float)": "float32", "tensor(double)": "float64"}

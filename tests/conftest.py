@@ -7,6 +7,7 @@ from hypothesis import settings
 # Nothing of a test run lands in the user's own cache or state folder.
 _HOME = os.environ.setdefault("UPSIDE_TEST_HOME", tempfile.mkdtemp(prefix="upside-tests-"))
 os.environ |= {"XDG_CACHE_HOME": f"{_HOME}/cache", "XDG_STATE_HOME": f"{_HOME}/state"}
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("PJRT_NPROC", "1")  # each core has a test process already
 
