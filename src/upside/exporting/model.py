@@ -24,17 +24,17 @@ from upside.exporting.rules import RULES
 STATE, NEXT_STATE, NOISE, REWARD = "state", "next_state", "noise", "reward"
 
 
-class Memory(NamedTuple):
+class EpisodeState(NamedTuple):
     """What lasts from step to step, all zero at an episode's start. A part not needed is empty."""
 
     steps: Any
     decisions: Any
     carry: Any
     frames: Any
-    held: Any  # the action that is being repeated
+    last_action: Any  # kept while it is repeated
     repeats_left: Any
-    unpaid: Any  # the reward since the last decision
-    sums: Any  # of the info_metrics
+    pending_reward: Any  # earned since the last decision
+    sums: Any  # of the info metrics
 
 
 def observation_names(space: Space[Any]) -> list[str]:
@@ -51,26 +51,22 @@ def action_names(space: Space[Any]) -> list[str]:
 
 
 def command_names(agent: Agent) -> list[str]:
-    info_metrics = [
-        f"desired.{figure.removesuffix('/last')}" for figure in agent.codec.info_metrics
-    ]
-    return (
-        ["desired_return", *info_metrics, "horizon"]
-        if isinstance(agent.policy, Commandable)
-        else []
-    )
+    if not isinstance(agent.policy, Commandable):
+        return []
+    desired = [f"desired.{metric.removesuffix('/last')}" for metric in agent.codec.info_metrics]
+    return ["desired_return", *desired, "horizon"]
 
 
 def info_names(agent: Agent) -> list[str]:
-    return [f"info.{figure.rpartition('/')[0]}" for figure in agent.codec.info_metrics]
+    return [f"info.{metric.rpartition('/')[0]}" for metric in agent.codec.info_metrics]
 
 
-def _blank_memory(agent: Agent) -> Memory:
+def _initial_state(agent: Agent) -> EpisodeState:
     spec, repeats = agent.codec.spec, agent.codec.perception.action_repeat > 1
     carry = carry_size(agent.policy)
     shapes = [(spec.vector_size,), *spec.images] if spec.frames > 1 else []
     counts = np.zeros(int(bool(carry or shapes or repeats)))
-    return Memory(
+    return EpisodeState(
         counts,
         counts,
         np.zeros(carry),
@@ -85,7 +81,7 @@ def _blank_memory(agent: Agent) -> Memory:
 def _step(agent: Agent, frames: list[Any], given: dict[str, Any]) -> tuple[Any, Any]:
     """Return the encoded action and the next state, from this step's frames and other inputs."""
     codec, spec, policy = agent.codec, agent.codec.spec, agent.policy
-    blank, layout = jax.tree.flatten(_blank_memory(agent))
+    blank, layout = jax.tree.flatten(_initial_state(agent))
     pieces = jnp.split(
         given.get(STATE, jnp.zeros(0)), np.cumsum([part.size for part in blank])[:-1]
     )
@@ -111,7 +107,7 @@ def _step(agent: Agent, frames: list[Any], given: dict[str, Any]) -> tuple[Any, 
             [part | (~part.any() & (jnp.arange(len(part)) == 0)) for part in parts]
         )
     reward = jnp.where(first | codec.delay_rewards, 0, given.get(REWARD, 0.0))
-    reward += old.unpaid[0] if old.unpaid.size else 0
+    reward += old.pending_reward[0] if old.pending_reward.size else 0
     info_metrics = sums = jnp.zeros(0)
     if spec.info_metrics:
         latest = jnp.where(first, 0, jnp.stack([given[name] for name in info_names(agent)]))
@@ -133,20 +129,20 @@ def _step(agent: Agent, frames: list[Any], given: dict[str, Any]) -> tuple[Any, 
         steps=old.steps + 1, decisions=old.decisions + 1, carry=carry, frames=stacks, sums=sums
     )
 
-    if old.held.size:
-        owners = np.repeat(np.arange(len(spec.discrete_sizes)), spec.discrete_sizes)
-        options = np.array(
-            [option for count in spec.discrete_sizes for option in range(count)], np.float32
-        )
-        legal = (mask | (old.held[owners] != options)).all() if spec.discrete_sizes else True
+    if old.last_action.size:
+        starts = np.cumsum((0, *spec.discrete_sizes))[:-1]
+        legal = mask[starts + old.last_action[: len(starts)].astype(int)].all()
         repeating = (old.repeats_left[0] > 0) & legal
         waiting = old._replace(
-            steps=new.steps, repeats_left=old.repeats_left - 1, unpaid=reward[None], sums=sums
+            steps=new.steps,
+            repeats_left=old.repeats_left - 1,
+            pending_reward=reward[None],
+            sums=sums,
         )
         left = jnp.full(1, codec.perception.action_repeat - 1.0)
-        new = new._replace(held=action, repeats_left=left, unpaid=jnp.zeros(1))
+        new = new._replace(last_action=action, repeats_left=left, pending_reward=jnp.zeros(1))
         new = jax.tree.map(functools.partial(jnp.where, repeating), waiting, new)
-        action = new.held
+        action = new.last_action
     return action, jnp.concatenate([part.ravel() for part in jax.tree.leaves(new)])
 
 
@@ -164,12 +160,12 @@ def build_model(agent: Agent) -> Any:
     )
     if shapes:
         shapes[REWARD] = ()
-    if size := sum(math.prod(part.shape) for part in jax.tree.leaves(_blank_memory(agent))):
+    if size := sum(math.prod(part.shape) for part in jax.tree.leaves(_initial_state(agent))):
         shapes[STATE] = (size,)
     if not agent.deterministic:
         shapes[NOISE] = (spec.noise_size,)
     if clash := shapes.keys() & seen.keys():
-        raise UsageError(f"the observation key {clash.pop()} is the name of another input")
+        raise UsageError(f"the observation key {clash.pop()} has the name of another ONNX input")
     given = {name: graph.input(name, shape, np.float32) for name, shape in shapes.items()}
     if codec.mask_source and spec.discrete_sizes:
         given[MASK_KEY] = seen.get(MASK_KEY) or graph.input(MASK_KEY, (spec.discrete_values,), bool)
@@ -187,14 +183,13 @@ def build_model(agent: Agent) -> Any:
         given[MASK_KEY] = graph.call(
             lambda mask: mask if mask.dtype == bool else mask.astype(np.float32),
             given[MASK_KEY],
-            wide=True,
         )
-    frames = graph.call(encode, list(seen.values()), wide=True)
-    action, state = graph.call(functools.partial(_step, agent), frames, given)
+    frames = graph.call(encode, list(seen.values()))
+    action, state = graph.call(functools.partial(_step, agent), frames, given, x64=False)
     outputs = zip(
         action_names(codec.action_space),
         leaves(codec.action_space, "action"),
-        graph.call(decode, action, wide=True),
+        graph.call(decode, action),
         strict=True,
     )
     for name, (_, leaf), value in outputs:

@@ -1,242 +1,248 @@
-"""How each JAX operation is written in ONNX. A rule takes graph, equation and operands."""
+"""How each JAX operation is written in ONNX. A rule gives JAX's result, or refuses by name."""
 
 from __future__ import annotations
 
-import math
+import functools
 import string
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from upside.exporting.graph import Graph, Value, evaluate, inner_type, onnx_type, unsupported
-
-Rule = Callable[..., Any]
-_SAME_NAME = (
-    "abs add ceil cos div erf exp floor log max min mul neg pow round sign sin sqrt sub tanh"
-)
-_RENAMED = {
-    "add_any": "Add",
-    "copy": "Identity",
-    "eq": "Equal",
-    "ge": "GreaterOrEqual",
-    "gt": "Greater",
-    "le": "LessOrEqual",
-    "logistic": "Sigmoid",
-    "lt": "Less",
-    "stop_gradient": "Identity",
-    "and": "And",
-    "not": "Not",
-    "or": "Or",
-}
+from upside.exporting import composed
+from upside.exporting.graph import Graph, Rule, Value, unsupported
+from upside.exporting.indexing import INDEXING_RULES, pad
 
 
-def _erf_inv(y: Any) -> Any:
-    """Winitzki's approximation, then two of Newton's steps."""
-    log = jnp.log(1 - y * y)
-    middle = 2 / (math.pi * 0.147) + log / 2
-    x = jnp.sign(y) * jnp.sqrt(jnp.maximum(jnp.sqrt(middle**2 - log / 0.147) - middle, 0))
-    for _ in range(2):
-        step = (jax.lax.erf(x) - y) * jnp.exp(x * x) * (math.sqrt(math.pi) / 2)
-        x -= jnp.where(abs(y) < 0.9999, step, 0)  # further out, rounding swamps the difference
-    return x
+def _dtype(equation: Any) -> np.dtype:
+    return equation.outvars[0].aval.dtype
 
 
-_COMPOSED: dict[str, Callable[..., Any]] = {
-    "clamp": lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high),
-    "erf_inv": _erf_inv,
-    "erfc": lambda x: 1 - jax.lax.erf(x),
-    "expm1": lambda x: jnp.exp(x) - 1,
-    "is_finite": lambda x: abs(x) < jnp.inf,
-    "log1p": lambda x: jnp.log(1 + x),
-    "ne": lambda a, b: ~(a == b),
-    "rsqrt": lambda x: 1 / jnp.sqrt(x),
-    "square": lambda x: x * x,
-}
+def _result(equation: Any, name: str) -> Value:
+    return Value(name, equation.outvars[0].aval.shape, _dtype(equation))
 
 
-def _direct(kind: str) -> Rule:
-    return lambda graph, equation, *operands: graph.op(kind, *operands)
+def _number(graph: Graph, x: Any) -> Any:
+    return graph.cast(x, np.int64) if x.dtype == bool else x
+
+
+def _by_type(**rules: Rule) -> Rule:
+    """Choose a rule by the first operand: `bools`, `integers` or `floats`."""
+
+    def choose(graph: Graph, equation: Any, *operands: Any) -> Any:
+        dtype = operands[0].dtype
+        family = {"b": "bools", "i": "integers", "u": "integers", "f": "floats"}.get(dtype.kind)
+        if family not in rules:
+            raise unsupported(f"the JAX operation {equation.primitive.name} on {dtype}")
+        return rules[family](graph, equation, *operands)
+
+    return choose
+
+
+def _without(dtype: str, rule: Rule) -> Rule:
+    def checked(graph: Graph, equation: Any, *operands: Any) -> Any:
+        if any(x.dtype == dtype for x in operands):
+            raise unsupported(f"the JAX operation {equation.primitive.name} on {dtype}")
+        return rule(graph, equation, *operands)
+
+    return checked
+
+
+def _direct(kind: str, **attributes: Any) -> Rule:
+    return lambda graph, equation, *operands: graph.op(kind, *operands, **attributes)
+
+
+def _arithmetic(kind: str) -> Rule:
+    """The result is brought back into its type, so that integers wrap around."""
+
+    def compute(graph: Graph, equation: Any, *operands: Any) -> str:
+        return graph.cast(graph.op(kind, *(_number(graph, x) for x in operands)), _dtype(equation))
+
+    return compute
+
+
+def _comparison(kind: str) -> Rule:
+    return _without("uint64", _arithmetic(kind))
 
 
 def _composed(function: Callable[..., Any]) -> Rule:
-    return lambda graph, equation, *xs: graph.call(function, *xs, wide=xs[0].dtype.itemsize == 8)
+    return lambda graph, equation, *operands: graph.call(function, *operands)
 
 
-def _shape(equation: Any) -> tuple[int, ...]:
-    return equation.outvars[0].aval.shape
-
-
-def _cast(graph: Graph, x: Any, dtype: Any) -> str:
-    return graph.op("Cast", x, to=onnx_type(inner_type(dtype)))
-
-
-def _reshape(graph: Graph, x: Any, shape: Any) -> str:
-    return graph.op("Reshape", x, tuple(shape))
-
-
-def _reduction(kind: str) -> Rule:
-    def reduce(graph: Graph, equation: Any, x: Value) -> Any:
-        if not equation.params["axes"]:
-            return x
-        numbers = _cast(graph, x, np.float32) if x.dtype == bool else x
-        return _cast(
-            graph, graph.op(kind, numbers, tuple(equation.params["axes"]), keepdims=0), x.dtype
-        )
-
-    return reduce
-
-
-def _place_of(kind: str) -> Rule:
-    return lambda graph, equation, x: graph.op(
-        kind, _cast(graph, x, np.float32), axis=equation.params["axes"][0], keepdims=0
+def _real(function: Callable[..., Any]) -> Rule:
+    """Compose a function of one float, in at least 32 bits."""
+    return _composed(
+        lambda x: function(x.astype(jnp.promote_types(x.dtype, jnp.float32))).astype(x.dtype)
     )
 
 
-def _broadcast(graph: Graph, equation: Any, x: Value) -> str:
-    sizes = dict(zip(equation.params["broadcast_dimensions"], x.shape, strict=True))
-    aligned = [sizes.get(axis, 1) for axis in range(len(_shape(equation)))]
-    return graph.op("Expand", _reshape(graph, x, aligned), _shape(equation))
+def _logic(kind: str) -> Rule:
+    return _by_type(bools=_direct(kind), integers=_arithmetic(f"Bitwise{kind}"))
+
+
+def _extreme(kind: str, beats: Callable[..., Any]) -> Rule:
+    choose = _composed(lambda a, b: jnp.where(beats(a, b), a, b))
+    return _by_type(floats=_direct(kind), integers=choose, bools=choose)
+
+
+def _divide_integers(graph: Graph, equation: Any, a: Any, b: Any) -> Value:
+    """In JAX a / 0 is −1, and the lowest integer / −1 wraps around. Both would crash a runtime."""
+    minus_one = np.array(-1).astype(b.dtype)
+    traps = graph.call(lambda b: (b == 0) | ((b < 0) & (b == minus_one)), b)
+    divisor = graph.call(lambda traps, b: jnp.where(traps, 1, b), traps, b)
+    quotient = _result(equation, graph.op("Div", a, divisor))
+    return graph.call(
+        lambda traps, b, q: jnp.where(traps, jnp.where(b == 0, minus_one, -q), q),
+        traps,
+        b,
+        quotient,
+    )
+
+
+def _erf(graph: Graph, equation: Any, x: Value) -> Value:
+    """Older onnxruntimes give 1 for NaN."""
+    erf = _result(equation, _arithmetic("Erf")(graph, equation, x))
+    return graph.call(lambda x, erf: jnp.where(x == x, erf, x), x, erf)
+
+
+def _round(graph: Graph, equation: Any, x: Value) -> Any:
+    if equation.params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN:
+        return graph.op("Round", x)
+    return graph.call(composed.round_away_from_zero, x)
+
+
+def _convert(graph: Graph, equation: Any, x: Value) -> Any:
+    converted = _result(equation, graph.cast(graph.exact(x), _dtype(equation)))
+    if x.dtype.kind == "f" and converted.dtype.kind in "iu":
+        return graph.call(composed.saturate, x, converted)
+    return converted
 
 
 def _select(graph: Graph, equation: Any, which: Any, *cases: Any) -> Any:
     if not isinstance(which, Value) and (which == which.flat[0]).all():
         return cases[int(which.flat[0])]
-    if which.dtype != bool:
-        raise unsupported("a switch between more than two values")
-    dtype = cases[0].dtype
-    no, yes = (_cast(graph, case, int) if dtype.kind == "b" else case for case in cases)
-    return _cast(graph, graph.op("Where", which, yes, no), dtype)
+    chosen = _number(graph, cases[0])
+    for index, case in enumerate(cases[1:], 1):
+        taken = which if which.dtype == bool else graph.op("Equal", which, np.array(index))
+        chosen = graph.op("Where", taken, _number(graph, case), chosen)
+    return graph.cast(chosen, bool) if cases[0].dtype == bool else chosen
 
 
-def _slice(graph: Graph, equation: Any, x: Value) -> str:
-    starts, ends, strides = (
-        equation.params[k] for k in ("start_indices", "limit_indices", "strides")
+def _fold(combine: Callable[..., Any]) -> Rule:
+    """onnxruntime's own reductions pass over NaN, and round large integers."""
+    return lambda graph, equation, x: graph.call(
+        functools.partial(composed.fold, combine, axes=equation.params["axes"]), x
     )
-    axes = tuple(range(len(starts)))
-    return graph.op("Slice", x, tuple(starts), tuple(ends), axes, tuple(strides or [1] * len(axes)))
+
+
+def _sum_floats(graph: Graph, equation: Any, x: Value) -> Any:
+    axes = tuple(equation.params["axes"])
+    return graph.cast(graph.op("ReduceSum", x, axes, keepdims=0), x.dtype) if axes else x
+
+
+def _index_of(extreme: Callable[..., Any]) -> Rule:
+    """Find the first extreme entry, or as JAX does the first NaN."""
+
+    def find(graph: Graph, equation: Any, x: Value) -> str:
+        (axis,) = equation.params["axes"]
+        hits = graph.call(lambda x: (x == extreme(x, axis, keepdims=True)) | (x != x), x)
+        first = graph.op("ArgMax", graph.cast(hits, np.float32), axis=axis, keepdims=0)
+        return graph.cast(first, _dtype(equation))
+
+    return find
 
 
 def _dot(graph: Graph, equation: Any, left: Any, right: Any) -> str:
     summed, batch = equation.params["dimension_numbers"]
-    if not batch[0] and (tuple(summed[0]), tuple(summed[1]), len(right.shape)) == (
-        (len(left.shape) - 1,),
-        (0,),
-        2,
-    ):
-        return graph.op("MatMul", left, right)
     ours = list(string.ascii_lowercase[: len(left.shape)])
-    theirs = list(string.ascii_lowercase[::-1][: len(right.shape)])
+    theirs = list(string.ascii_uppercase[: len(right.shape)])
     for mine, other in zip((*summed[0], *batch[0]), (*summed[1], *batch[1]), strict=True):
         theirs[other] = ours[mine]
-    result = [ours[axis] for axis in batch[0]] + [
-        x for x in ours + theirs if (ours + theirs).count(x) == 1
-    ]
-    return graph.op(
-        "Einsum", left, right, equation=f"{''.join(ours)},{''.join(theirs)}->{''.join(result)}"
-    )
-
-
-def _rearranged(sources: int) -> Rule:
-    """Make the rule of an operation that only moves the entries of its first few operands.
-
-    With constant indices, applying it to the entries' numbers shows where each one goes.
-    """
-
-    def rearrange(graph: Graph, equation: Any, *operands: Any) -> Any:
-        moved = [0, 2] if equation.primitive.name == "scatter" else range(sources)
-        varying = any(isinstance(x, Value) for i, x in enumerate(operands) if i not in moved)
-        if varying or (_takes_rows(equation, operands[0]) and _within(*operands[:2])):
-            return _look_up(graph, equation, *operands)
-        numbered, flat, start = list(operands), [], 0
-        for i in (i for i in moved if i < len(operands)):
-            size = math.prod(operands[i].shape)
-            numbered[i] = np.arange(start, start + size, dtype=np.int32).reshape(operands[i].shape)
-            flat += [_reshape(graph, operands[i], [size])] if size else []
-            start += size
-        if "fill_value" in equation.params:
-            equation = equation.replace(params=equation.params | {"fill_value": 0})
-        entries = graph.op("Concat", *flat, axis=0)
-        return [graph.op("Gather", entries, places) for places in evaluate(equation, numbered)]
-
-    return rearrange
-
-
-def _takes_rows(equation: Any, table: Any) -> bool:
-    name, numbers = equation.primitive.name, equation.params.get("dimension_numbers")
-    by_rows = name == "dynamic_slice" or (
-        name == "gather" and numbers.start_index_map == numbers.collapsed_slice_dims == (0,)
-    )
-    return by_rows and tuple(equation.params["slice_sizes"]) == (1, *table.shape[1:])
-
-
-def _within(table: Any, index: Any) -> bool:
-    return bool(np.all((np.asarray(index) >= 0) & (np.asarray(index) < table.shape[0])))
-
-
-def _look_up(graph: Graph, equation: Any, table: Any, index: Any, *others: Any) -> str:
-    """Take whole rows of a table, as an embedding does."""
-    if not _takes_rows(equation, table):
-        raise unsupported(f"{equation.primitive.name} with indices that depend on the observation")
-    return _reshape(graph, graph.op("Gather", table, index), _shape(equation))
-
-
-def _pad(graph: Graph, equation: Any, x: Any, value: Any) -> Any:
-    before, after, between = zip(*equation.params["padding_config"], strict=True)
-    if any(between):
-        return _rearranged(2)(graph, equation, x, value)
-    return graph.op("Pad", x, (*before, *after), value)
+    free = [letter for letter in ours + theirs if (ours + theirs).count(letter) == 1]
+    kept = "".join([ours[axis] for axis in batch[0]] + free)
+    if not ours or not theirs:
+        kind, attributes = "Mul", {}
+    elif not batch[0] and theirs == [ours[-1], "B"]:
+        kind, attributes = "MatMul", {}
+    else:
+        kind, attributes = "Einsum", {"equation": f"{''.join(ours)},{''.join(theirs)}->{kept}"}
+    dtype = _dtype(equation)
+    convert = functools.partial(lax.convert_element_type, new_dtype=dtype)
+    operands = (graph.call(convert, x) for x in (left, right))
+    numbers = (graph.cast(x, np.int64) if dtype.kind == "b" else x for x in operands)
+    return graph.cast(graph.op(kind, *numbers, **attributes), dtype)
 
 
 def _convolve(graph: Graph, equation: Any, x: Any, kernel: Any) -> str:
-    settings = equation.params
-    if max(settings["lhs_dilation"]) > 1 or settings["batch_group_count"] > 1:
+    params = equation.params
+    if max(params["lhs_dilation"], default=1) > 1:
         raise unsupported("a transposed convolution")
-    inputs, weights, outputs = settings["dimension_numbers"]
-    before, after = zip(*settings["padding"], strict=True)
+    if params["batch_group_count"] > 1 or not params["padding"]:
+        raise unsupported("a convolution with batch groups or with no spatial axis")
+    inputs, weights, outputs = params["dimension_numbers"]
+    x = graph.op("Transpose", x, perm=inputs)
+    padding = np.array(params["padding"])
+    if (padding < 0).any():
+        x = pad(graph, x, [(0, 0), (0, 0), *padding.clip(max=0)], np.float32(0))
     result = graph.op(
         "Conv",
-        graph.op("Transpose", x, perm=inputs),
+        x,
         graph.op("Transpose", kernel, perm=weights),
-        strides=settings["window_strides"],
-        pads=[*before, *after],
-        dilations=settings["rhs_dilation"],
-        group=settings["feature_group_count"],
+        strides=params["window_strides"],
+        pads=padding.clip(0).T.ravel().tolist(),
+        dilations=params["rhs_dilation"],
+        group=params["feature_group_count"],
     )
-    return graph.op("Transpose", result, perm=np.argsort(outputs).tolist())
+    result = graph.op("Transpose", result, perm=np.argsort(outputs).tolist())
+    return graph.cast(result, _dtype(equation))
 
 
 RULES: dict[str, Rule] = {
-    **{name: _direct(name.capitalize()) for name in _SAME_NAME.split()},
-    **{name: _direct(kind) for name, kind in _RENAMED.items()},
-    **{name: _composed(function) for name, function in _COMPOSED.items()},
-    **dict.fromkeys(("dynamic_slice", "gather", "rev", "split", "tile", "unstack"), _rearranged(1)),
-    **dict.fromkeys(("dynamic_update_slice", "scatter"), _rearranged(2)),
-    **dict.fromkeys(("reshape", "squeeze"), lambda graph, eq, x: _reshape(graph, x, _shape(eq))),
-    "argmax": _place_of("ArgMax"),
-    "argmin": _place_of("ArgMin"),
-    "broadcast_in_dim": _broadcast,
-    "concatenate": lambda graph, eq, *xs: graph.op(
-        "Concat", *(x for x in xs if math.prod(x.shape)), axis=eq.params["dimension"]
-    ),
-    "conv_general_dilated": _convolve,
-    "convert_element_type": lambda graph, eq, x: _cast(graph, x, eq.params["new_dtype"]),
+    **INDEXING_RULES,
+    **{name: _arithmetic(name.capitalize()) for name in "abs add sub mul neg".split()},
+    **{name: _arithmetic(name.capitalize()) for name in "ceil floor exp log sin sqrt tanh".split()},
+    **{name: _logic(name.capitalize()) for name in "and or xor not".split()},
+    "add_any": _arithmetic("Add"),
+    "argmax": _index_of(jnp.max),
+    "argmin": _index_of(jnp.min),
+    "clamp": _composed(composed.clamp),
+    "conv_general_dilated": _by_type(floats=_without("float64", _convolve)),
+    "convert_element_type": _convert,
+    "cos": _without("float64", _arithmetic("Cos")),
+    "div": _by_type(floats=_arithmetic("Div"), integers=_without("uint64", _divide_integers)),
     "dot_general": _dot,
-    "integer_pow": lambda graph, eq, x: graph.op("Pow", x, np.array(eq.params["y"], x.dtype)),
-    "pad": _pad,
-    "reduce_and": _reduction("ReduceMin"),
-    "reduce_max": _reduction("ReduceMax"),
-    "reduce_min": _reduction("ReduceMin"),
-    "reduce_or": _reduction("ReduceMax"),
-    "reduce_sum": _reduction("ReduceSum"),
-    "select_n": _select,
-    "slice": _slice,
-    "stack": lambda graph, eq, *xs: graph.op(
-        "Concat",
-        *(graph.op("Unsqueeze", x, (eq.params["axis"],)) for x in xs),
-        axis=eq.params["axis"],
+    "eq": _direct("Equal"),
+    "erf": _without("float64", _erf),
+    "erf_inv": _without("float64", _real(composed.erf_inv)),
+    "erfc": _without("float64", _real(composed.erfc)),
+    "expm1": _real(composed.expm1),
+    "ge": _comparison("GreaterOrEqual"),
+    "gt": _comparison("Greater"),
+    "integer_pow": lambda graph, equation, x: graph.call(
+        functools.partial(composed.integer_pow, y=equation.params["y"]), x
     ),
-    "transpose": lambda graph, eq, x: graph.op("Transpose", x, perm=eq.params["permutation"]),
+    "is_finite": _composed(lambda x: abs(x) < jnp.inf),
+    "le": _comparison("LessOrEqual"),
+    "log1p": _real(composed.log1p),
+    "logistic": _real(lambda x: 1 / (1 + jnp.exp(-x))),  # onnxruntime's Sigmoid loses the tail
+    "lt": _comparison("Less"),
+    "max": _extreme("Max", jnp.greater),
+    "min": _extreme("Min", jnp.less),
+    "ne": _composed(lambda a, b: ~(a == b)),
+    "pow": _by_type(floats=_arithmetic("Pow")),
+    "reduce_and": _fold(lax.bitwise_and),
+    "reduce_max": _fold(lax.max),
+    "reduce_min": _fold(lax.min),
+    "reduce_or": _fold(lax.bitwise_or),
+    "reduce_sum": _by_type(floats=_sum_floats, integers=_fold(lax.add)),
+    "rem": _by_type(
+        floats=_direct("Mod", fmod=1), integers=_composed(lambda a, b: a - lax.div(a, b) * b)
+    ),
+    "round": _round,
+    "rsqrt": _real(lambda x: 1 / jnp.sqrt(x)),
+    "select_n": _select,
+    "sign": _composed(composed.sign),
+    "square": _composed(lambda x: x * x),
 }

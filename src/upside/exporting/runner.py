@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 import numpy as np
 import onnxruntime
 
@@ -21,10 +20,11 @@ from upside.evaluation.evaluator import evaluation_seeds
 from upside.evaluation.playing import Commanded, moments
 from upside.exporting import model
 from upside.maths.noise import uniform_noise
+from upside.maths.precision import jit
 from upside.task.task import Task
 
 _EPISODES, _STEPS = 200, 600  # for each command: the check stops at whichever comes first
-_TOLERANCE = 2e-3  # of half a dial's range
+_TOLERANCE = 2e-3  # of half a continuous dimension's range
 _ROUNDED_PIXELS = 0.01  # share of steps that may differ where images are rescaled to bytes
 
 
@@ -34,9 +34,13 @@ class Exported:
     def __init__(self, data: bytes, agent: Agent, command: Command) -> None:
         options = onnxruntime.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = 3, 1
-        self._session = onnxruntime.InferenceSession(data, options, ["CPUExecutionProvider"])
+        try:
+            self._session = onnxruntime.InferenceSession(data, options, ["CPUExecutionProvider"])
+        except Exception as error:  # its errors share no narrower class
+            reason = str(error).partition("\n")[0]
+            raise UpsideError(f"onnxruntime cannot load the exported model: {reason}") from None
         self._inputs = {each.name: each.shape for each in self._session.get_inputs()}
-        self._agent, self._noise = agent, jax.jit(uniform_noise, static_argnums=2)
+        self._agent, self._noise = agent, jit(uniform_noise, static_argnums=2)
         numbers = command.numbers(agent.codec.info_metrics)
         self._command = dict(zip(model.command_names(agent), numbers, strict=False))
 
@@ -57,9 +61,8 @@ class Exported:
         numbers |= {model.REWARD: reward, model.STATE: self._state}
         if model.NOISE in self._inputs:  # the agent's own, which goes by its count of decisions
             decisions = int(self._state[1]) if model.STATE in self._inputs else self._steps
-            numbers[model.NOISE] = self._noise(self._seed, decisions, codec.spec.noise_size + 1)[
-                :-1
-            ]
+            noise = self._noise(self._seed, decisions, codec.spec.noise_size + 1)
+            numbers[model.NOISE] = np.asarray(noise)[:-1]
         feed = {name: np.asarray(value, np.float32) for name, value in numbers.items()}
         if MASK_KEY in self._inputs:
             mask = info.get(MASK_KEY)
@@ -78,14 +81,12 @@ class Exported:
         return assemble(codec.action_space, iter(results).__next__)
 
 
-class _Both:
+class _SideBySide:
     """Plays as the agent, and notes where the file would have acted otherwise."""
 
     def __init__(self, data: bytes, agent: Agent, command: Command) -> None:
-        self._players, self._codec = (
-            (Commanded(agent, command), Exported(data, agent, command)),
-            agent.codec,
-        )
+        self._players = Commanded(agent, command), Exported(data, agent, command)
+        self._codec = agent.codec
         self.steps, self.differences = 0, list[str]()
 
     def reset(self, seed: int) -> None:
@@ -120,7 +121,7 @@ def check_model(data: bytes, agent: Agent, task: Task) -> int:
     perception, steps = agent.codec.perception, 0
     allowed = _ROUNDED_PIXELS * bool(perception.grayscale or perception.resize)
     for command in _commands(agent):
-        both = _Both(data, agent, command)
+        both = _SideBySide(data, agent, command)
         for _ in moments(task, both, evaluation_seeds(_EPISODES)):
             if both.steps >= _STEPS:
                 break
