@@ -19,6 +19,7 @@ from upside.core.spec import Spec
 from upside.storage.compilation_cache import use_compilation_cache
 
 _WIDE_LAYER, _MANY_LANES = 512, 512
+_CONFIGURATIONS_PER_PURGE = 32
 _MAX_MEMORY_MAPS = 32_000  # half of what Linux allows a process by default
 WIDEST_VECTORS = {"xla_cpu_prefer_vector_width": 512}  # where the processor has them
 
@@ -55,6 +56,9 @@ def release_executables(configuration: Hashable, *jitted: Any) -> None:
     """
     for function in jitted:
         function.clear_cache()
+    # JAX's own caches hold on to a megabyte or two of each configuration's traces.
+    if release_executables.cache_info().misses % _CONFIGURATIONS_PER_PURGE == 0:
+        jax.clear_caches()
 
 
 def loop_options(algorithm: Algorithm[Any], spec: Spec) -> dict[str, Any]:
