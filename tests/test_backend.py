@@ -83,6 +83,12 @@ def test_without_a_cpu_backend_small_work_takes_the_gpu(only_a_gpu):
         backend.choose_device("cpu", upside.PPO(), SPEC, compiled=False)
 
 
+@pytest.mark.slow
+def test_without_a_cpu_backend_an_agent_trains_loads_and_acts(only_a_gpu):
+    agent = train(Counter, "a2c", steps=1, out="run")
+    assert play(upside.load("run"), Counter(), 0) == play(agent, Counter(), 0)
+
+
 def test_our_jit_computes_in_32_bits_and_leaves_the_setting_alone():
     double = precision.jit(lambda x: 2 * x)
     with jax.enable_x64(True):

@@ -1,5 +1,8 @@
 """The exported file and its check. tests/test_awkward.py exports every algorithm."""
 
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -48,3 +51,22 @@ def test_a_file_that_differs_from_the_agent_is_not_written(monkeypatch):
 def test_a_model_that_cannot_be_loaded_gets_one_line():
     with pytest.raises(upside.UpsideError, match=r"^onnxruntime cannot load[^\n]*$"):
         Exported(b"not a model", None, upside.Command())
+
+
+@pytest.mark.slow
+def test_telemetry_is_off_by_the_time_that_onnxruntime_loads():
+    code = """
+import os, sys, upside
+
+def report(event, arguments):
+    if event == "import" and arguments[0].startswith("onnxruntime"):
+        print(os.environ.get("ORT_DISABLE_TELEMETRY"))
+
+sys.addaudithook(report)
+try:
+    upside.export("no-run", "agent.onnx")
+except upside.UsageError:
+    pass
+"""
+    env = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
+    assert set(subprocess.check_output([sys.executable, "-c", code], env=env).split()) == {b"1"}

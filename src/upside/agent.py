@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from upside import algorithms
-from upside.backend import prepare_jax
+from upside.backend import low_latency_device, prepare_jax
 from upside.collect.acting import BufferPolicy
 from upside.core.codec import Codec
 from upside.core.commands import Command, Commandable
@@ -24,6 +24,7 @@ from upside.core.sensor import Sensor, find_mask
 from upside.envs.games import shows_raw_frames
 from upside.envs.info_metrics import InfoMetrics
 from upside.envs.step_buffer import StepBuffer
+from upside.maths.precision import eval_shape, jit
 from upside.storage.arrays import open_arrays, save_arrays
 from upside.storage.folder import POLICY, RunFolder, is_study
 
@@ -47,7 +48,7 @@ def algorithm_from_json(name: str, settings: dict[str, Any], encoder: Any) -> Al
     return algorithms.named(name)(**settings)
 
 
-@jax.jit
+@jit
 def _commanded(policy: Commandable, numbers: np.ndarray) -> Policy:
     return policy.commanded(numbers)
 
@@ -67,7 +68,7 @@ class Agent:
         steps: int,
     ) -> None:
         if jax.default_backend() != "cpu":  # one observation at a time is too little for a GPU
-            policy = jax.device_put(policy, jax.devices("cpu")[0])
+            policy = jax.device_put(policy, low_latency_device())
         self.algorithm, self.codec, self.policy = algorithm, codec, policy
         self.deterministic = deterministic  # whether it takes its likeliest action
         self.steps = steps  # that it was trained for
@@ -210,9 +211,7 @@ def load(run: str | os.PathLike[str], *, encoder: Callable[..., Any] | None = No
         header = file.header
         algorithm = algorithm_from_json(header["algorithm"], header["settings"], encoder)
         codec = Codec.from_json(header["codec"])
-        like = jax.eval_shape(
-            lambda: algorithm.policy(algorithm.init(codec.spec, jax.random.key(0)))
-        )
+        like = eval_shape(lambda: algorithm.policy(algorithm.init(codec.spec, jax.random.key(0))))
         policy = file.tree(like)
         agent = Agent(algorithm, codec, policy, header["deterministic"], header["steps"])
     agent.folder = path.parent.absolute()

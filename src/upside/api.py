@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 from upside.agent import Agent, load
-from upside.core.errors import UsageError, import_extra
+from upside.core.errors import UsageError
 from upside.core.options import (
     EnvOptions,
     EvaluationOptions,
@@ -205,8 +205,6 @@ def export(agent: Agent | Place, onnx: Place, env: Any = None, **options: Any) -
 
     No file is written if it acts otherwise than the agent. `env` is as in `evaluate`.
     """
-    for package in ("onnx", "onnxruntime"):
-        import_extra(package, "onnx", "Export")
     from upside.exporting.model import build_model
     from upside.exporting.runner import check_model
 

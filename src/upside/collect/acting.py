@@ -20,6 +20,7 @@ from upside.core.spec import Spec
 from upside.envs.step_buffer import StepBuffer, fields_of, time_step_of
 from upside.maths.distributions import random_action
 from upside.maths.noise import uniform_noise
+from upside.maths.precision import eval_shape, jit
 from upside.networks.layers import Memoryless
 
 NO_NOISE = -1  # in place of a seed, asks for the likeliest action
@@ -46,7 +47,7 @@ def carry_size(policy: Policy, population: bool = False) -> int:
     def initial(policy: Policy) -> Array:
         return (member(policy, 0) if population else policy).initial_carry(jnp.zeros(()))
 
-    return jax.eval_shape(initial, policy).size
+    return eval_shape(initial, policy).size
 
 
 @functools.lru_cache(maxsize=32)
@@ -66,7 +67,7 @@ def _buffer_act(layout: Layout, spec: Spec, record: np.dtype, population: bool) 
         return jax.vmap(lane_act)(fields["member"], carry, time_step_of(fields), seeds)
 
     # The other cores are stepping environments, and asking for their help takes a fifth of a call.
-    return jax.jit(buffer_act, compiler_options=ONE_THREAD)
+    return jit(buffer_act, compiler_options=ONE_THREAD)
 
 
 @functools.lru_cache(maxsize=32)

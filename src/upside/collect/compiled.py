@@ -17,6 +17,7 @@ from upside.core.seeds import SeedStream
 from upside.core.sensor import EMPTY_MASK, find_mask
 from upside.core.stored import stored
 from upside.envs.compiled.adapter import info_of, reset_key, step_key
+from upside.maths.precision import eval_shape
 
 
 @stored("state", "carry", "seed", "total", time_step="percept")
@@ -115,7 +116,7 @@ class CompiledCollector:
             return time + 1, _where(running, stepped, lanes), going_on, steps
 
         lanes = self._begin(seeds, carry_size(policy))
-        _, shapes = jax.eval_shape(jax.vmap(self._step, (None, 0)), policy, lanes)
+        _, shapes = eval_shape(jax.vmap(self._step, (None, 0)), policy, lanes)
         empty = jax.tree.map(lambda s: jnp.zeros((self.spec.limit, *s.shape), s.dtype), shapes)
         start = 0, lanes, jnp.ones(len(seeds), bool), empty
         _, lanes, _, steps = jax.lax.while_loop(lambda carry: carry[2].any(), tick, start)

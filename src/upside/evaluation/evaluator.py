@@ -13,6 +13,7 @@ from upside.core.codec import DEFAULT_LIMIT
 from upside.core.protocols import Env, Policy
 from upside.core.reports import Evaluation
 from upside.core.seeds import Purpose, SeedStream
+from upside.maths.precision import jit
 from upside.task.task import Task
 
 EPISODES, FEWEST_EPISODES = 100, 5
@@ -38,7 +39,7 @@ class Evaluator:
         self._task, self._lanes, self.collector = task, lanes, collector
         compiled = None if task.codec.perception.spans_steps else stand_in or task.compiled
         self._compiled = compiled and CompiledCollector(compiled, task.codec)
-        self._play_block = jax.jit(self._scores)
+        self._play_block = jit(self._scores)
 
     @property
     def is_compiled(self) -> bool:

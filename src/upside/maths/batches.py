@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from upside.maths.noise import uniform_noise
+from upside.maths.precision import eval_shape
 
 Tree = TypeVar("Tree")
 
@@ -68,6 +69,6 @@ class Rows(NamedTuple):
             at = [jax.lax.dynamic_slice_in_dim(a, number * chunk, chunk) for a in self[:2]]
             return results.at[*at].set(function(take(tree, *at)), mode="drop")
 
-        one = jax.eval_shape(lambda: function(take(tree, self.time[:1], self.lane[:1])))
+        one = eval_shape(lambda: function(take(tree, self.time[:1], self.lane[:1])))
         empty = jnp.zeros(layout + one.shape[1:], one.dtype)
         return jax.lax.fori_loop(0, (self.size + chunk - 1) // chunk, fill, empty)

@@ -24,6 +24,7 @@ from upside.core.protocols import Algorithm, Imitator, Metrics, Policy
 from upside.core.reports import Tally
 from upside.core.seeds import Purpose, SeedStream
 from upside.core.spec import Spec
+from upside.maths.precision import eval_shape, jit
 from upside.storage.arrays import ArrayFile
 from upside.training.interrupts import DeferredSignals
 
@@ -42,22 +43,22 @@ def _firm(tree: Any) -> Any:
     return jax.tree.map(lambda array: jnp.asarray(array, jnp.result_type(array)), tree)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jit, static_argnums=(0, 1))
 def initial_state(algorithm: Algorithm[Any], spec: Spec, seed: Tensor) -> Any:
     return _firm(algorithm.init(spec, _key(seed, _INIT)))
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jit, static_argnums=0)
 def _behaviour(algorithm: Algorithm[Any], state: Flat, clock: Clock) -> Flat:
     return Flat.of(_firm(algorithm.behaviour(state.tree, clock)))
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jit, static_argnums=0)
 def _policy(algorithm: Algorithm[Any], state: Any) -> Policy:
     return algorithm.policy(state)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jit, static_argnums=0)
 def _learn(
     algorithm: Algorithm[Any], seed: Tensor, state: Flat, experience: Any, clock: Clock
 ) -> tuple[Flat, Metrics]:
@@ -67,10 +68,10 @@ def _learn(
 
 
 # Only an outermost `jit` takes options, and the compiled loop has its own.
-_learn_alone = jax.jit(_learn, static_argnums=0, donate_argnums=2, compiler_options=WIDEST_VECTORS)
+_learn_alone = jit(_learn, static_argnums=0, donate_argnums=2, compiler_options=WIDEST_VECTORS)
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+@functools.partial(jit, static_argnums=0, donate_argnums=2)
 def _imitate(
     algorithm: Imitator[Any], seed: Tensor, state: Any, logs: Trajectory
 ) -> tuple[Any, Metrics]:
@@ -131,7 +132,7 @@ class Loop(ABC):
         if sized_for is None or sized_for > (self.sized_for or 0):
             self.algorithm, self.sized_for = self._sized(sized_for), sized_for
         elif self._sized(sized_for) != self.algorithm:
-            state = jax.jit(self.algorithm.enlarged, static_argnums=1)(state, self.spec)
+            state = jit(self.algorithm.enlarged, static_argnums=1)(state, self.spec)
         state = Flat.of(state)
         self.position = Position(
             state, self._first_lanes(state, self.stream) if lanes is None else lanes, clock
@@ -262,9 +263,9 @@ class CompiledLoop(Loop):
     ) -> None:
         super().__init__(algorithm, collector.spec, seed, budget, sized_for)
         self.collector, self._iterations = collector, 1
-        self._start = jax.jit(self._lanes_for)
+        self._start = jit(self._lanes_for)
         options = loop_options(algorithm, self.spec)
-        self._chunk = jax.jit(self.iterate_until, donate_argnums=0, compiler_options=options)
+        self._chunk = jit(self.iterate_until, donate_argnums=0, compiler_options=options)
 
     def _lanes_for(self, state: Any, stream: SeedStream) -> Any:
         return self.collector.start(
@@ -278,7 +279,7 @@ class CompiledLoop(Loop):
         return self.position.lanes
 
     def read_lanes(self, file: ArrayFile, prefix: str) -> Any:
-        like = jax.eval_shape(self._start, Flat.of(self.shapes(self.sized_for)), self.stream)
+        like = eval_shape(self._start, Flat.of(self.shapes(self.sized_for)), self.stream)
         return file.tree(like, prefix) if file.fits(like, prefix) else None
 
     def advance(self, goal: int) -> None:
@@ -321,11 +322,11 @@ class CompiledLoop(Loop):
             step = functools.partial(
                 _learn, self.algorithm, seed, experience=experience, clock=clock
             )
-            start = state, _zeros_like(jax.eval_shape(step, state)[1])
+            start = state, _zeros_like(eval_shape(step, state)[1])
             sound = (stats.fault[0] == 0).astype(int)
             return jax.lax.fori_loop(0, sound, lambda _, carry: step(carry[0]), start)
 
-        once = jax.jit(functools.partial(iterate, self.algorithm, collect, learn))
+        once = jit(functools.partial(iterate, self.algorithm, collect, learn))
         last = at.clock.iteration + most
 
         def going(carry: tuple[Position, Metrics, RolloutStats]) -> Tensor:
@@ -344,7 +345,7 @@ class CompiledLoop(Loop):
             )
             return Position(at.state, lanes, clock), metrics, stats._replace(tally=tally)
 
-        metrics, stats = _zeros_like(jax.eval_shape(once, at)[1:])
+        metrics, stats = _zeros_like(eval_shape(once, at)[1:])
         return jax.lax.while_loop(going, body, (at, metrics, stats._replace(tally=sums)))
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from upside.core.codec import MASK_KEY
 from upside.core.experience import Tensor
 from upside.core.protocols import Env, Outcome
+from upside.maths.precision import jit
 
 
 def reset_key(seed: Tensor) -> Tensor:
@@ -63,7 +64,7 @@ class _Jitted:
             state, outcome = env.step(state, action, step_key(seed, elapsed))
             return state, (Outcome(*outcome), info_of(env, state))
 
-        self.reset, self.step = jax.jit(reset), jax.jit(step)
+        self.reset, self.step = jit(reset), jit(step)
 
 
 _JITTED: weakref.WeakValueDictionary[int, _Jitted] = weakref.WeakValueDictionary()
