@@ -11,12 +11,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tasks import Collect, host_loop, next_experience, play, train
+from upside.maths.calibration import Calibration
+from upside.maths.late_rewards import LateRewards
 
 import upside
 from upside.cli.main import run
 from upside.maths.batches import Rows
-from upside.maths.calibration import Calibration
-from upside.maths.late_rewards import LateRewards
 from upside.maths.returns import at_the_end, so_far
 
 SETTINGS = {"commands": "share", "net_arch": 32, "batch_size": 64, "learning_rate": 5e-3}

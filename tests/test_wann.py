@@ -8,12 +8,12 @@ import pytest
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
+from upside.networks.topology import ACTIVATIONS, Genome, GraphPolicy, activate
+from upside.storage.drawing import draw_network
 
 from upside.core.codec import Codec
 from upside.networks.encoder import Encoder, blank_time_step
 from upside.networks.layers import Initialiser
-from upside.networks.topology import ACTIVATIONS, Genome, GraphPolicy, activate
-from upside.storage.drawing import draw_network
 
 CODEC = Codec(spaces.Dict({"<b>&": spaces.Box(-1, 1, (2,))}), spaces.Box(-1, 1, (2,)))
 HIDDEN, FIRST = 6, 3

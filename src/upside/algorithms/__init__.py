@@ -1,4 +1,4 @@
-"""The algorithms, one to a file. This table loads none of them until one is asked for."""
+"""The algorithms, one to a file or folder. This table loads none of them until one is asked for."""
 
 from __future__ import annotations
 

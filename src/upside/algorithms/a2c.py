@@ -14,22 +14,27 @@ from upside.core.experience import Clock, Steps, Trajectory
 from upside.core.protocols import Metrics
 from upside.core.settings import setting
 from upside.core.spec import Spec
-from upside.maths.descent import Descent, scheduled
-from upside.maths.moments import Moments, masked_mean
-from upside.networks.actor_critic import Actor, ActorCritic, ActorSettings, Appraisal
+from upside.core.stored import stored
+from upside.maths.losses import policy_gradient_loss
+from upside.maths.moments import Moments
+from upside.maths.optimiser import Optimiser
+from upside.maths.returns import Targets, gae_targets
+from upside.maths.schedules import scheduled
+from upside.networks.actor_critic import Actor, ActorCritic, ActorSettings
 from upside.networks.layers import refilled
 
 _ADVANTAGES_REMEMBERED = 5_000
 
 
-class State(NamedTuple):
+@stored("networks", "advantages", opt_state="optimiser")
+class A2CState(NamedTuple):
     networks: ActorCritic
-    optimiser: optax.OptState
+    opt_state: optax.OptState
     advantages: Moments  # their running spread sets the scale; one window is too small for that
 
 
 @dataclass(frozen=True, kw_only=True)
-class A2C(ActorSettings[State]):
+class A2C(ActorSettings[A2CState]):
     """Policy gradient with a critic, one step on each short window."""
 
     name = "a2c"
@@ -47,50 +52,48 @@ class A2C(ActorSettings[State]):
     max_grad_norm: float = setting(0.5, "Longest gradient allowed.", above=0)
 
     @property
-    def descent(self) -> Descent:
-        return Descent(self.optimizer, self.max_grad_norm, epsilon=1e-5)
-
-    def with_lanes(self, lanes: int) -> Self:
-        return self.replace(n_envs=lanes, n_steps=max(self.n_envs * self.n_steps // lanes, 4))
+    def optimiser(self) -> Optimiser:
+        return Optimiser.named(self.optimizer, self.max_grad_norm, eps=1e-5)
 
     def plan(self, spec: Spec) -> Steps:
         return Steps(self.n_envs, self.n_steps)
 
-    def init(self, spec: Spec, key: Array) -> State:
+    def init(self, spec: Spec, key: Array) -> A2CState:
         networks = ActorCritic.create(self, spec, key)
-        return State(networks, self.descent.init(networks), Moments.empty())
+        return A2CState(networks, self.optimiser.init(networks), Moments.empty())
 
-    def warm_start(self, state: State, policy: Actor, trained: State | None) -> State:
+    def policy(self, state: A2CState) -> Actor:
+        return state.networks.actor
+
+    def learn(
+        self, state: A2CState, window: Trajectory, clock: Clock, key: Array
+    ) -> tuple[A2CState, Metrics]:
+        _, value, next_value = state.networks.evaluate_window(window)
+        advantage, returns = gae_targets(window, value, next_value, self.gamma, self.gae_lambda)
+        latest = Moments.of(advantage, window.valid)
+        advantages = state.advantages.merge(latest, _ADVANTAGES_REMEMBERED)
+        targets = Targets(advantages.standardise(advantage), returns)
+
+        networks = state.networks.observe_returns(returns, window.valid)
+        by_lane = jax.tree.map(lambda array: jnp.swapaxes(array, 0, 1), (window, targets))
+        gradient, metrics = jax.grad(self.loss, has_aux=True)(networks, *by_lane)
+        rate = scheduled(self.learning_rate, self.lr_schedule, clock)
+        networks, opt_state = self.optimiser.step(networks, gradient, state.opt_state, rate)
+        return A2CState(networks.observe_inputs(window), opt_state, advantages), metrics
+
+    def loss(
+        self, networks: ActorCritic, steps: Trajectory, targets: Targets
+    ) -> tuple[Array, Metrics]:
+        """Return −A log π(a | s) + vf_coef × the value loss − ent_coef × the entropy."""
+        log_prob, value_loss, entropy = networks.evaluate(steps, targets.returns)
+        policy_loss = policy_gradient_loss(log_prob, targets.advantage, steps.valid)
+        metrics = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
+        return policy_loss + self.vf_coef * value_loss - self.ent_coef * entropy, metrics
+
+    def with_lanes(self, lanes: int) -> Self:
+        return self.replace(n_envs=lanes, n_steps=max(self.n_envs * self.n_steps // lanes, 4))
+
+    def warm_start(self, state: A2CState, policy: Actor, trained: A2CState | None) -> A2CState:
         source = trained or state
         networks = refilled(state.networks, (policy, source.networks.critic))
         return state._replace(networks=networks, advantages=source.advantages)
-
-    def policy(self, state: State) -> Actor:
-        return state.networks.actor
-
-    def loss(
-        self, networks: ActorCritic, steps: Trajectory, appraisal: Appraisal
-    ) -> tuple[Array, Metrics]:
-        """Return −A log π(a | s) plus the value and entropy terms."""
-        log_prob, terms = networks.terms(steps, appraisal.target)
-        terms["policy_loss"] = -appraisal.advantage * log_prob
-        means = {name: masked_mean(term, steps.valid) for name, term in terms.items()}
-        others = self.vf_coef * means["value_loss"] - self.ent_coef * means["entropy"]
-        return means["policy_loss"] + others, means
-
-    def learn(
-        self, state: State, window: Trajectory, clock: Clock, key: Array
-    ) -> tuple[State, Metrics]:
-        actor, critic = state.networks
-        appraisal = state.networks.appraise(window, self.gamma, self.gae_lambda)
-        latest = Moments.of(appraisal.advantage, window.valid)
-        advantages = state.advantages.merge(latest, _ADVANTAGES_REMEMBERED)
-        appraisal = appraisal._replace(advantage=advantages.standardise(appraisal.advantage))
-        networks = ActorCritic(actor, critic.observe(appraisal.target, window.valid))
-
-        by_lane = jax.tree.map(lambda array: jnp.swapaxes(array, 0, 1), (window, appraisal))
-        gradient, metrics = jax.grad(self.loss, has_aux=True)(networks, *by_lane)
-        rate = scheduled(self.learning_rate, self.lr_schedule, clock)
-        networks, optimiser = self.descent.step(networks, gradient, state.optimiser, rate)
-        networks = networks._replace(actor=networks.actor.observe(window))
-        return State(networks, optimiser, advantages), metrics

@@ -16,24 +16,27 @@ import optax
 from jaxtyping import Array, Float
 
 from upside.buffers.off_policy import OffPolicy, ValueScale
-from upside.buffers.priorities import Priorities
 from upside.buffers.replay import Batch, Replay
 from upside.core.errors import UsageError
 from upside.core.experience import Clock, Steps, TimeStep, Trajectory
 from upside.core.protocols import Activation, Metrics
 from upside.core.settings import setting
 from upside.core.spec import Spec
-from upside.maths.descent import Descent, falling, scheduled, towards
-from upside.maths.distributions import option_table, pick, random_action
+from upside.core.stored import stored
+from upside.maths.distributions import component_table, random_action
+from upside.maths.losses import action_value, double_q_target, td_loss
 from upside.maths.moments import masked_mean
+from upside.maths.optimiser import Optimiser, soft_update
+from upside.maths.schedules import linear_decay, scheduled
 from upside.networks.encoder import Encoder
 from upside.networks.layers import MLP, Initialiser, Memoryless, refilled, replace
 
-_PRIORITY_EXPONENT, _FIRST_CORRECTION = 0.6, 0.4
+_FIRST_BETA = 0.4  # the exponent of importance weights rises from here to 1 over the run
 
 
+@stored("encoder", "head")
 class QNetwork(eqx.Module):
-    """Values of options. With several choices, an action's value is the mean of its options'."""
+    """Q-values, in a row for each discrete component of the action."""
 
     encoder: Encoder
     head: MLP
@@ -46,14 +49,15 @@ class QNetwork(eqx.Module):
         widths = (self.encoder.size, *settings.net_arch, spec.discrete_values + self.dueling)
         self.head = MLP(widths, settings.activation, draw, last_gain=0.01)
 
-    def __call__(self, time_step: TimeStep) -> Float[Array, "*batch choices widest"]:
+    def __call__(self, time_step: TimeStep) -> Float[Array, "*batch components widest"]:
         values = self.head(self.encoder(time_step))
         if self.dueling:
             advantages, state_value = values[..., :-1], values[..., -1:]
             values = state_value + advantages - advantages.mean(-1, keepdims=True)
-        return option_table(values, time_step.mask, self.spec)
+        return component_table(values, time_step.mask, self.spec)
 
 
+@stored("network", "epsilon")
 class EpsilonGreedy(Memoryless):
     """The best legal action, or with probability ε any legal one."""
 
@@ -62,28 +66,28 @@ class EpsilonGreedy(Memoryless):
 
     def __call__(self, carry: Array, time_step: TimeStep, noise: Array) -> tuple[Array, Array]:
         anything = random_action(self.network.spec, time_step.mask, noise)
-        return carry, jnp.where(
-            noise[-1] < self.epsilon, anything, self.network(time_step).argmax(-1)
-        )
+        greedy = self.network(time_step).argmax(-1)
+        return carry, jnp.where(noise[-1] < self.epsilon, anything, greedy)
 
 
-class Learner(NamedTuple):
+@stored("online", "target", opt_state="optimiser")
+class QLearner(NamedTuple):
     online: QNetwork
     target: QNetwork
-    optimiser: optax.OptState
-    priorities: Priorities | None
+    opt_state: optax.OptState
 
 
-class State(NamedTuple):
-    learner: Learner
+@stored("learner", "scale", replay="", updates_owed="credit", target_age="since_copy")
+class DQNState(NamedTuple):
+    learner: QLearner
     replay: Replay
     scale: ValueScale
-    credit: Array  # the fraction of an update that is owed
-    since_copy: Array  # steps since the target network was last moved
+    updates_owed: Array  # a fraction of one
+    target_age: Array  # steps since the target network last moved
 
 
 @dataclass(frozen=True, kw_only=True)
-class DQN(OffPolicy[State]):
+class DQN(OffPolicy[DQNState]):
     """Learns the value of each discrete action from replay. Frugal with environment steps."""
 
     name = "dqn"
@@ -106,11 +110,11 @@ class DQN(OffPolicy[State]):
     exploration_final_eps: float = setting(0.03, "ε from then on.", least=0, most=1)
     double: bool = setting(True, "Choose the next action with the online network.")
     dueling: bool = setting(True, "Split values into the state's and each action's advantage.")
-    prioritized: bool = setting(False, "Replay surprising steps more often.")
+    prioritized: bool = setting(False, "Replay steps with a large TD error more often.")
 
     @property
-    def descent(self) -> Descent:
-        return Descent("adam", self.max_grad_norm)
+    def optimiser(self) -> Optimiser:
+        return Optimiser.named("adam", self.max_grad_norm)
 
     def plan(self, spec: Spec) -> Steps:
         if spec.continuous_dims:
@@ -120,93 +124,77 @@ class DQN(OffPolicy[State]):
             )
         return self.window
 
-    def init(self, spec: Spec, key: Array) -> State:
+    def new_replay(self, spec: Spec) -> Replay:
+        lanes, length = self.n_envs, self.window.length
+        return Replay.empty(spec, self.buffer_size, lanes, length, prioritized=self.prioritized)
+
+    def init(self, spec: Spec, key: Array) -> DQNState:
         network, replay = QNetwork(self, spec, Initialiser(key)), self.new_replay(spec)
-        priorities = Priorities.empty(replay.slots.reward.size) if self.prioritized else None
-        learner = Learner(network, network, self.descent.init(network), priorities)
-        return State(learner, replay, ValueScale.empty(), jnp.zeros(()), jnp.zeros((), int))
+        learner = QLearner(network, network, self.optimiser.init(network))
+        return DQNState(learner, replay, ValueScale.empty(), jnp.zeros(()), jnp.zeros((), int))
 
-    def enlarged(self, state: State, spec: Spec) -> State:
-        state = super().enlarged(state, spec)
-        if (old := state.learner.priorities) is None:
-            return state
-        values, room = old.levels[-1].ravel(), Priorities.empty(state.replay.slots.reward.size)
-        priorities = room.set(jnp.arange(len(values)), values)._replace(highest=old.highest)
-        return state._replace(learner=state.learner._replace(priorities=priorities))
+    def policy(self, state: DQNState) -> EpsilonGreedy:
+        # Sampling, for where the best action alone gets stuck, keeps the last ε. ½ stays greedy.
+        epsilon = min(self.exploration_final_eps, 0.5)
+        return EpsilonGreedy(state.learner.online, jnp.float32(epsilon))
 
-    def warm_start(self, state: State, policy: EpsilonGreedy, trained: State | None) -> State:
+    def behaviour(self, state: DQNState, clock: Clock) -> EpsilonGreedy:
+        first, last = self.exploration_initial_eps, self.exploration_final_eps
+        epsilon = last + (first - last) * linear_decay(self.exploration_fraction, clock)
+        epsilon = jnp.where(clock.steps < self.learning_starts, 1, epsilon)
+        return EpsilonGreedy(state.learner.online, epsilon.astype(jnp.float32))
+
+    def learn(
+        self, state: DQNState, window: Trajectory, clock: Clock, key: Array
+    ) -> tuple[DQNState, Metrics]:
+        replay, scale = state.replay.add(window), state.scale.observe(window)
+        online, target = (
+            replace(each, encoder=each.encoder.observe(window.time_step, window.valid))
+            for each in (state.learner.online, state.learner.target)
+        )
+        rate = scheduled(self.learning_rate, self.lr_schedule, clock)
+        beta = 1 - (1 - _FIRST_BETA) * clock.remaining
+        draws = jax.random.uniform(key, (self.most_updates, 2, self.batch_size))
+
+        def update(i: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            online, opt_state, replay, _ = carry
+            batch = replay.sample(draws[i], online.spec, self.gamma, self.n_steps, beta)
+            targets = self.targets(online, target, batch, scale)
+            gradient, (errors, metrics) = jax.grad(self.loss, has_aux=True)(online, batch, targets)
+            online, opt_state = self.optimiser.step(online, gradient, opt_state, rate)
+            return online, opt_state, replay.update_priorities(batch, errors), metrics
+
+        steps = window.valid.sum()
+        due, owed = self.updates_due(state.updates_owed, steps, clock)
+        start = online, state.learner.opt_state, replay, {"loss": 0.0, "value": 0.0}
+        online, opt_state, replay, metrics = jax.lax.fori_loop(0, due, update, start)
+        metrics["value"] *= scale.unit
+
+        moves, target_age = jnp.divmod(state.target_age + steps, self.target_update_interval)
+        target = soft_update(target, online, 1 - (1 - self.tau) ** moves)
+        return DQNState(
+            QLearner(online, target, opt_state), replay, scale, owed, target_age
+        ), metrics
+
+    def targets(self, online: QNetwork, target: QNetwork, batch: Batch, scale: ValueScale) -> Array:
+        """Return r + γⁿ Q_target(s′, a′), for the best legal a′."""
+        target_values = target(batch.next_time_step)
+        online_values = online(batch.next_time_step) if self.double else target_values
+        reward, bounds = batch.reward / scale.unit, scale.bounds(self.gamma)
+        return double_q_target(reward, batch.discount, target_values, online_values, bounds)
+
+    def loss(
+        self, online: QNetwork, batch: Batch, targets: Array
+    ) -> tuple[Array, tuple[Array, Metrics]]:
+        """Return the weighted mean of (Q(s, a) − target)², with the TD errors."""
+        values = action_value(online(batch.time_step), batch.action)
+        loss, errors = td_loss(values, targets, batch.valid, batch.weight)
+        return loss, (errors, {"loss": loss, "value": masked_mean(values, batch.valid)})
+
+    def warm_start(
+        self, state: DQNState, policy: EpsilonGreedy, trained: DQNState | None
+    ) -> DQNState:
         online = refilled(state.learner.online, policy.network)
         target = refilled(online, trained.learner.target) if trained else online
         learner = state.learner._replace(online=online, target=target)
         return state._replace(learner=learner, scale=(trained or state).scale)
-
-    def policy(self, state: State) -> EpsilonGreedy:
-        # Sampling, for where the best action alone gets stuck, keeps the last ε. ½ stays greedy.
-        return EpsilonGreedy(
-            state.learner.online, jnp.float32(min(self.exploration_final_eps, 0.5))
-        )
-
-    def behaviour(self, state: State, clock: Clock) -> EpsilonGreedy:
-        first, last = self.exploration_initial_eps, self.exploration_final_eps
-        epsilon = last + (first - last) * falling(self.exploration_fraction, clock)
-        epsilon = jnp.where(clock.steps < self.learning_starts, 1, epsilon)
-        return EpsilonGreedy(state.learner.online, epsilon.astype(jnp.float32))
-
-    def targets(self, learner: Learner, batch: Batch, scale: ValueScale) -> Array:
-        """Return r + γⁿ Q_target(s′, a′), for the best legal a′."""
-        values = learner.target(batch.next_time_step)
-        best = (learner.online(batch.next_time_step) if self.double else values).argmax(-1)
-        return scale.target(batch, scale.attainable(pick(values, best).mean(-1), self.gamma))
-
-    def loss(
-        self, online: QNetwork, batch: Batch, targets: Array, weights: Array
-    ) -> tuple[Array, Any]:
-        values = pick(online(batch.time_step), batch.action).mean(-1)
-        errors = jnp.where(batch.valid, values - targets, 0)
-        return (weights * errors**2).mean(), (errors, masked_mean(values, batch.valid))
-
-    def learn(
-        self, state: State, window: Trajectory, clock: Clock, key: Array
-    ) -> tuple[State, Metrics]:
-        online, target, optimiser, priorities = state.learner
-        spec, lanes, steps = online.spec, self.n_envs, window.valid.sum()
-        replay, slots = state.replay.add(window)
-        scale = state.scale.observe(window)
-        online, target = (
-            replace(each, encoder=each.encoder.observe(window.time_step, window.valid))
-            for each in (online, target)
-        )
-        if priorities is not None:
-            fresh = jnp.where(window.valid, slots * lanes + jnp.arange(lanes), 2**31 - 1).ravel()
-            priorities = priorities.set(fresh, jnp.full(fresh.shape, priorities.highest))
-        rate = scheduled(self.learning_rate, self.lr_schedule, clock)
-        draws = jax.random.uniform(key, (self.most_updates, 2, self.batch_size))
-
-        def update(i: Array, carry: tuple[Learner, Metrics]) -> tuple[Learner, Metrics]:
-            learner, priorities, weights = carry[0], carry[0].priorities, jnp.ones(())
-            slot, lane = replay.uniform(draws[i])
-            if priorities is not None:
-                index, priority = priorities.sample(draws[i, 0])
-                slot, lane = jnp.divmod(index, lanes)
-                correction = 1 - (1 - _FIRST_CORRECTION) * clock.remaining
-                weights = (priority.min() / priority) ** correction
-            batch = replay.batch(slot, lane, spec, self.gamma, self.n_steps)
-            (loss, (errors, value)), gradient = jax.value_and_grad(self.loss, has_aux=True)(
-                learner.online, batch, self.targets(learner, batch, scale), weights
-            )
-            online, optimiser = self.descent.step(learner.online, gradient, learner.optimiser, rate)
-            if priorities is not None:
-                priorities = priorities.set(index, (abs(errors) + 1e-4) ** _PRIORITY_EXPONENT)
-            metrics = {"loss": loss, "value": value * scale.unit}
-            return Learner(online, learner.target, optimiser, priorities), metrics
-
-        due, credit = self.updates_due(state.credit, steps, clock)
-        start = (
-            Learner(online, target, optimiser, priorities),
-            dict.fromkeys(("loss", "value"), 0.0),
-        )
-        learner, metrics = jax.lax.fori_loop(0, due, update, start)
-
-        moves, since_copy = jnp.divmod(state.since_copy + steps, self.target_update_interval)
-        target = towards(target, learner.online, 1 - (1 - self.tau) ** moves)
-        return State(learner._replace(target=target), replay, scale, credit, since_copy), metrics

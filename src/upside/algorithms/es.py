@@ -18,23 +18,25 @@ from upside.core.experience import Clock, Results, Scores, TimeStep
 from upside.core.protocols import Metrics, NeuralAlgorithm
 from upside.core.settings import setting
 from upside.core.spec import Spec
-from upside.maths.descent import Descent, scheduled
+from upside.core.stored import stored
 from upside.maths.distributions import best_action
 from upside.maths.evolution import Strategy
+from upside.maths.optimiser import Optimiser
+from upside.maths.schedules import scheduled
 from upside.networks.encoder import Encoder
 from upside.networks.layers import MLP, Initialiser, Memoryless, refilled, replace
 
 
+@stored("encoder", "head")
 class DirectPolicy(Memoryless):
-    """A network whose outputs are the action: the best legal option, and the dials themselves."""
+    """A deterministic network, whose outputs are read as the action."""
 
     encoder: Encoder
     head: MLP
 
     def __call__(self, carry: Array, time_step: TimeStep, noise: Array) -> tuple[Array, Array]:
-        return carry, best_action(
-            self.head(self.encoder(time_step)), time_step.mask, self.encoder.spec
-        )
+        outputs = self.head(self.encoder(time_step))
+        return carry, best_action(outputs, time_step.mask, self.encoder.spec)
 
     def weights(self) -> Array:
         """Return all that evolves, as one vector. The normaliser does not."""
@@ -45,13 +47,14 @@ class DirectPolicy(Memoryless):
         return DirectPolicy(replace(self.encoder, features=features), head)
 
 
-class State(NamedTuple):
+@stored("policy", "strategy")
+class ESState(NamedTuple):
     policy: DirectPolicy
     strategy: Strategy
 
 
 @dataclass(frozen=True, kw_only=True)
-class ES(NeuralAlgorithm[State]):
+class ES(NeuralAlgorithm[ESState]):
     """Evolves the weights by whole-episode returns alone, so late rewards cost it nothing."""
 
     name = "es"
@@ -75,36 +78,40 @@ class ES(NeuralAlgorithm[State]):
         if (self.n_top or 0) > self.n_delta:
             raise UsageError(f"n_top must be at most n_delta, {self.n_delta}, not {self.n_top}")
 
+    @property
+    def optimiser(self) -> Optimiser:
+        return Optimiser.named(self.optimizer)
+
     def plan(self, spec: Spec) -> Scores:
         members = 2 * self.n_delta
         return Scores(
             min(self.n_envs, members * self.n_eval_episodes), members, self.n_eval_episodes
         )
 
-    def init(self, spec: Spec, key: Array) -> State:
+    def init(self, spec: Spec, key: Array) -> ESState:
         draw = Initialiser(key)
         encoder = Encoder(spec, draw, self.normalize, self.encoder)
         widths = (encoder.size, *self.net_arch, spec.discrete_values + spec.continuous_dims)
         policy = DirectPolicy(encoder, MLP(widths, self.activation, draw, last_gain=0.0))
-        descent = Descent(self.optimizer)
-        return State(policy, Strategy.around(policy.weights(), self.n_delta, descent, draw.key()))
+        strategy = Strategy.around(policy.weights(), self.n_delta, self.optimiser, draw.key())
+        return ESState(policy, strategy)
 
-    def warm_start(self, state: State, policy: DirectPolicy, trained: State | None) -> State:
-        policy = refilled(state.policy, policy)
-        return State(policy, state.strategy._replace(centre=policy.weights()))
-
-    def policy(self, state: State) -> DirectPolicy:
+    def policy(self, state: ESState) -> DirectPolicy:
         return state.policy
 
-    def behaviour(self, state: State, clock: Clock) -> DirectPolicy:
+    def behaviour(self, state: ESState, clock: Clock) -> DirectPolicy:
         return jax.vmap(state.policy.with_weights)(state.strategy.ask(self.delta_std))
 
     def learn(
-        self, state: State, results: Results, clock: Clock, key: Array
-    ) -> tuple[State, Metrics]:
+        self, state: ESState, results: Results, clock: Clock, key: Array
+    ) -> tuple[ESState, Metrics]:
         scores = (results.returns + self.alive_bonus_offset * results.lengths).mean(axis=1)
         rate = scheduled(self.learning_rate, self.lr_schedule, clock)
-        strategy = state.strategy.tell(scores, self.n_top, Descent(self.optimizer), rate, key)
+        strategy = state.strategy.tell(scores, self.n_top, self.optimiser, rate, key)
         policy = state.policy.with_weights(strategy.centre)
         policy = replace(policy, encoder=policy.encoder.observe_sums(results))
-        return State(policy, strategy), {"score_spread": scores.std()}
+        return ESState(policy, strategy), {"score_spread": scores.std()}
+
+    def warm_start(self, state: ESState, policy: DirectPolicy, trained: ESState | None) -> ESState:
+        policy = refilled(state.policy, policy)
+        return ESState(policy, state.strategy._replace(centre=policy.weights()))

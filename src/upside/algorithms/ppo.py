@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,25 +14,31 @@ from upside.core.experience import Clock, Steps, Trajectory
 from upside.core.protocols import Imitator, Metrics
 from upside.core.settings import setting
 from upside.core.spec import Spec
-from upside.maths.batches import minibatches, sequences
-from upside.maths.descent import Descent, scheduled
+from upside.core.stored import stored
+from upside.maths.batches import scan_minibatches
+from upside.maths.losses import approx_kl, clip_fraction, clipped_surrogate_loss, explained_variance
 from upside.maths.moments import Moments, masked_mean
-from upside.networks.actor_critic import Actor, ActorCritic, ActorSettings, Appraisal
+from upside.maths.optimiser import Optimiser
+from upside.maths.returns import Targets, gae_targets
+from upside.maths.schedules import scheduled
+from upside.networks.actor_critic import Actor, ActorCritic, ActorSettings
 from upside.networks.layers import refilled, replace
 
-_CLONING_ROUNDS, _CLONING_RATE = 6, 3e-3
-_CLONING_ENTROPY, _NARROWEST_CLONE = 0.05, -2.0  # a clone must still have something to explore with
-_CRITIC_ALONE, _CLONE_PACE = 0.02, 0.15  # a share of the budget, and of the actor's step size
+_LARGEST_LOG_RATIO = 20  # keeps the ratio finite
+_CLONING_ROUNDS, _CLONING_RATE, _CLONING_LAMBDA = 6, 3e-3, 0.98
+_CLONING_ENT_COEF, _LOWEST_CLONED_LOG_STD = 0.05, -2.0  # a cloned policy must still explore
+_CRITIC_WARMUP, _CLONED_ACTOR_RATE = 0.02, 0.15  # shares of the budget, and of the learning rate
 
 
-class State(NamedTuple):
+@stored("networks", "cloned", opt_state="optimiser")
+class PPOState(NamedTuple):
     networks: ActorCritic
-    optimiser: optax.OptState
-    cloned: Array
+    opt_state: optax.OptState
+    cloned: Array  # whether the policy began as a clone of logs
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPO(ActorSettings[State], Imitator[State]):
+class PPO(ActorSettings[PPOState], Imitator[PPOState]):
     """Policy gradient with a critic, several clipped steps on each window. The all-rounder."""
 
     name = "ppo"
@@ -54,113 +59,117 @@ class PPO(ActorSettings[State], Imitator[State]):
     max_grad_norm: float = setting(0.5, "Longest gradient allowed.", above=0)
 
     @property
-    def descent(self) -> Descent:
-        return Descent("adam", self.max_grad_norm, epsilon=1e-5)
-
-    def with_lanes(self, lanes: int) -> Self:
-        return self.replace(n_envs=lanes, n_steps=max(self.n_envs * self.n_steps // lanes, 8))
+    def optimiser(self) -> Optimiser:
+        return Optimiser.named("adam", self.max_grad_norm, eps=1e-5)
 
     def plan(self, spec: Spec) -> Steps:
         return Steps(self.n_envs, self.n_steps)
 
-    def init(self, spec: Spec, key: Array) -> State:
+    def init(self, spec: Spec, key: Array) -> PPOState:
         networks = ActorCritic.create(self, spec, key)
-        return State(networks, self.descent.init(networks), jnp.array(False))
+        return PPOState(networks, self.optimiser.init(networks), cloned=jnp.array(False))
 
-    def warm_start(self, state: State, policy: Actor, trained: State | None) -> State:
+    def policy(self, state: PPOState) -> Actor:
+        return state.networks.actor
+
+    def learn(
+        self, state: PPOState, window: Trajectory, clock: Clock, key: Array
+    ) -> tuple[PPOState, Metrics]:
+        log_prob, value, next_value = state.networks.evaluate_window(window)
+        window = window._replace(log_prob=log_prob)
+        advantage, returns = gae_targets(window, value, next_value, self.gamma, self.gae_lambda)
+        targets = Targets(Moments.of(advantage, window.valid).standardise(advantage), returns)
+        rates = self.learning_rates(state, clock)
+
+        def update(
+            state: PPOState, steps: Trajectory, targets: Targets
+        ) -> tuple[PPOState, Metrics]:
+            gradient, metrics = jax.grad(self.loss, has_aux=True)(state.networks, steps, targets)
+            stepped = self.optimiser.step(state.networks, gradient, state.opt_state, rates)
+            return PPOState(*stepped, state.cloned), metrics
+
+        state = state._replace(networks=state.networks.observe_returns(returns, window.valid))
+        state, metrics = scan_minibatches(
+            update, state, window, targets, self.batch_size, self.unroll, self.n_epochs, key
+        )
+        metrics["explained_variance"] = explained_variance(value, returns, window.valid)
+        # The normaliser moves only now, so that the ratios above compared like with like.
+        return state._replace(networks=state.networks.observe_inputs(window)), metrics
+
+    def loss(
+        self, networks: ActorCritic, steps: Trajectory, targets: Targets
+    ) -> tuple[Array, Metrics]:
+        """Return the clipped surrogate + vf_coef × the value loss − ent_coef × the entropy."""
+        log_prob, value_loss, entropy = networks.evaluate(steps, targets.returns)
+        log_ratio = (log_prob - steps.log_prob).clip(max=_LARGEST_LOG_RATIO)
+        ratio = jnp.exp(log_ratio)
+        policy_loss = clipped_surrogate_loss(ratio, targets.advantage, steps.valid, self.clip_range)
+        return policy_loss + self.vf_coef * value_loss - self.ent_coef * entropy, {
+            "policy_loss": policy_loss,
+            "value_loss": value_loss,
+            "entropy": entropy,
+            "approx_kl": approx_kl(log_ratio, steps.valid),
+            "clip_fraction": clip_fraction(ratio, steps.valid, self.clip_range),
+        }
+
+    def learning_rates(self, state: PPOState, clock: Clock) -> ActorCritic:
+        """Return a rate for each network. A cloned actor waits for its critic, then goes gently."""
+        rate = scheduled(self.learning_rate, self.lr_schedule, clock)
+        after_cloning = _CLONED_ACTOR_RATE * (clock.remaining < 1 - _CRITIC_WARMUP)
+        return ActorCritic(jnp.where(state.cloned, after_cloning, 1) * rate, rate)
+
+    def with_lanes(self, lanes: int) -> Self:
+        return self.replace(n_envs=lanes, n_steps=max(self.n_envs * self.n_steps // lanes, 8))
+
+    def warm_start(self, state: PPOState, policy: Actor, trained: PPOState | None) -> PPOState:
         critic = (trained or state).networks.critic
         return state._replace(networks=refilled(state.networks, (policy, critic)))
 
-    def policy(self, state: State) -> Actor:
-        return state.networks.actor
-
-    def loss(
-        self, networks: ActorCritic, steps: Trajectory, before: Appraisal
-    ) -> tuple[Array, Metrics]:
-        """Return −min(ρA, clip(ρ)A) plus the value and entropy terms, where ρ = π / π_before."""
-        log_prob, terms = networks.terms(steps, before.target)
-        log_ratio = (log_prob - before.log_prob).clip(max=20)
-        ratio = jnp.exp(log_ratio)
-        clipped = ratio.clip(1 - self.clip_range, 1 + self.clip_range)
-        terms["policy_loss"] = -jnp.minimum(ratio * before.advantage, clipped * before.advantage)
-        terms["approx_kl"] = ratio - 1 - log_ratio
-        means = {name: masked_mean(term, steps.valid) for name, term in terms.items()}
-        others = self.vf_coef * means["value_loss"] - self.ent_coef * means["entropy"]
-        return means["policy_loss"] + others, means
-
-    def cloning_loss(
-        self, networks: ActorCritic, steps: Trajectory, before: Appraisal
-    ) -> tuple[Array, Metrics]:
-        """Return −log π(a | s) of the logged actions, plus the value and entropy terms."""
-        log_prob, terms = networks.terms(steps, before.target)
-        means = {
-            name: masked_mean(t, steps.valid) for name, t in (terms | {"loss": -log_prob}).items()
-        }
-        return means["loss"] + means["value_loss"] - _CLONING_ENTROPY * means["entropy"], means
-
-    def fit(
-        self,
-        state: State,
-        loss: Callable[..., tuple[Array, Metrics]],
-        window: Trajectory,
-        before: Appraisal,
-        rates: ActorCritic | Array,
-        epochs: int,
-        key: Array,
-    ) -> tuple[State, Metrics]:
-        """Descend a loss on minibatches of the window."""
-        (time, lanes), (actor, critic) = window.valid.shape, state.networks
-        length = min(self.unroll, time)
-
-        def update(carry: tuple[ActorCritic, optax.OptState], starts: Array) -> tuple[Any, Metrics]:
-            (steps, appraisal), exists = sequences((window, before), starts, length)
-            steps = steps._replace(valid=steps.valid & exists)
-            gradient, metrics = jax.grad(loss, has_aux=True)(carry[0], steps, appraisal)
-            return self.descent.step(carry[0], gradient, carry[1], rates), metrics
-
-        count, size = -(-time // length) * lanes, max(self.batch_size // length, 1)
-        start = ActorCritic(actor, critic.observe(before.target, window.valid)), state.optimiser
-        batches = minibatches(key, count, size, epochs)
-        (networks, optimiser), metrics = jax.lax.scan(update, start, batches)
-        return State(networks, optimiser, state.cloned), jax.tree.map(jnp.mean, metrics)
-
-    def learn(
-        self, state: State, window: Trajectory, clock: Clock, key: Array
-    ) -> tuple[State, Metrics]:
-        before = state.networks.appraise(window, self.gamma, self.gae_lambda)
-        advantage = Moments.of(before.advantage, window.valid).standardise(before.advantage)
-        before = before._replace(advantage=advantage)
-        # A clone waits for its critic to catch up, and then moves gently.
-        pace = jnp.where(state.cloned, _CLONE_PACE * (clock.remaining < 1 - _CRITIC_ALONE), 1)
-        rate = scheduled(self.learning_rate, self.lr_schedule, clock)
-        rates = ActorCritic(pace * rate, rate)
-        state, metrics = self.fit(state, self.loss, window, before, rates, self.n_epochs, key)
-        # The statistics move only now, so that the ratios above compared like with like.
-        return _with_actor(state, state.networks.actor.observe(window)), metrics
-
-    def imitate(self, state: State, logs: Trajectory, key: Array) -> tuple[State, Metrics]:
-        """Clone the logged actions, and fit the critic to what they earned."""
-        steps = len(logs.valid)
-        batches = -(-steps // self.batch_size) * _CLONING_ROUNDS
-        epochs = -(-self.log_updates(steps, self.batch_size) // batches)
-
-        def one_round(state: State, number: Array) -> tuple[State, Metrics]:
-            window = logs._replace(carry=state.networks.actor.carries(logs.time_step))
-            before = state.networks.appraise(window, self.gamma, gae_lambda=0.98)
-            rate, round_key = _CLONING_RATE * 0.6**number, jax.random.fold_in(key, number)
-            state, metrics = self.fit(
-                state, self.cloning_loss, window, before, rate, epochs, round_key
-            )
-            actor = state.networks.actor
-            return _with_actor(
-                state, replace(actor, log_std=actor.log_std.clip(_NARROWEST_CLONE))
-            ), metrics
-
-        start = _with_actor(state, state.networks.actor.observe(logs))
-        end, metrics = jax.lax.scan(one_round, start, jnp.arange(_CLONING_ROUNDS))
-        fresh = State(end.networks, state.optimiser, jnp.array(True))
-        return fresh, jax.tree.map(lambda series: series[-1], metrics)
+    def imitate(self, state: PPOState, logs: Trajectory, key: Array) -> tuple[PPOState, Metrics]:
+        networks, metrics = clone_behaviour(self, state.networks, logs, key)
+        return state._replace(networks=networks, cloned=jnp.array(True)), metrics
 
 
-def _with_actor(state: State, actor: Actor) -> State:
-    return state._replace(networks=state.networks._replace(actor=actor))
+def cloning_loss(
+    networks: ActorCritic, steps: Trajectory, targets: Targets
+) -> tuple[Array, Metrics]:
+    """Return −log π(a | s) of the logged actions, plus the value loss, less an entropy bonus."""
+    log_prob, value_loss, entropy = networks.evaluate(steps, targets.returns)
+    loss = masked_mean(-log_prob, steps.valid)
+    metrics = {"loss": loss, "value_loss": value_loss, "entropy": entropy}
+    return loss + value_loss - _CLONING_ENT_COEF * entropy, metrics
+
+
+def clone_behaviour(
+    ppo: PPO, networks: ActorCritic, logs: Trajectory, key: Array
+) -> tuple[ActorCritic, Metrics]:
+    """Fit the actor to the logged actions, and the critic to what they earned.
+
+    Each round works out the memory and the critic's targets anew.
+    """
+    count = len(logs.valid)
+    batches = -(-count // ppo.batch_size) * _CLONING_ROUNDS
+    epochs = -(-ppo.log_updates(count, ppo.batch_size) // batches)
+
+    def one_round(carry: tuple, number: Array) -> tuple[tuple, Metrics]:
+        networks, opt_state = carry
+        window = logs._replace(carry=networks.actor.carries(logs.time_step))
+        _, value, next_value = networks.evaluate_window(window)
+        targets = gae_targets(window, value, next_value, ppo.gamma, _CLONING_LAMBDA)
+        rate, round_key = _CLONING_RATE * 0.6**number, jax.random.fold_in(key, number)
+
+        def update(carry: tuple, steps: Trajectory, targets: Targets) -> tuple[tuple, Metrics]:
+            networks, opt_state = carry
+            gradient, metrics = jax.grad(cloning_loss, has_aux=True)(networks, steps, targets)
+            return ppo.optimiser.step(networks, gradient, opt_state, rate), metrics
+
+        start = networks.observe_returns(targets.returns, window.valid), opt_state
+        ((actor, critic), opt_state), metrics = scan_minibatches(
+            update, start, window, targets, ppo.batch_size, ppo.unroll, epochs, round_key
+        )
+        actor = replace(actor, log_std=actor.log_std.clip(_LOWEST_CLONED_LOG_STD))
+        return (ActorCritic(actor, critic), opt_state), metrics
+
+    start = networks.observe_inputs(logs), ppo.optimiser.init(networks)
+    (networks, _), metrics = jax.lax.scan(one_round, start, jnp.arange(_CLONING_ROUNDS))
+    return networks, jax.tree.map(lambda series: series[-1], metrics)

@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from upside.core.stored import stored
 from upside.maths.batches import take
 
 PAGE = 16  # steps
 _MOST_STEPS, _MOST_BYTES = 1_000_000, 2**30
+_NO_LIMIT = 100_000  # a limit this long says nothing of how long episodes are
 
 
 def _pages(lengths: Array) -> Array:
@@ -22,11 +24,13 @@ def _starts(lengths: Array) -> Array:
     return _pages(lengths).cumsum() - _pages(lengths)
 
 
+@stored("steps", "pages", "lengths", "ranks")
 class EpisodeStore(NamedTuple):
     """Episodes in order of rank, best first; the empty places have length zero.
 
     Steps lie in pages that never move, so memory follows the steps kept and not the longest
     episode, and adding costs the new steps alone. `pages` lists each episode's pages in turn.
+    Of an episode that is longer than the whole store, the last steps are kept.
     """
 
     steps: Any  # a pytree whose arrays have a row a step
@@ -36,11 +40,14 @@ class EpisodeStore(NamedTuple):
 
     @classmethod
     def empty(cls, step: Any, episodes: int, limit: int) -> EpisodeStore:
-        """Make room for `episodes` episodes, or for a million steps or 1 GiB if that is less."""
+        """Make room for `episodes` episodes, or for a million steps or 1 GiB if that is less.
+
+        One episode of `limit` steps always fits, where that is a real time limit.
+        """
         step_bytes = sum(array.nbytes for array in jax.tree.leaves(step))
         longest = -(-limit // PAGE)
         affordable = min(_MOST_STEPS, _MOST_BYTES // step_bytes) // PAGE
-        pages = max(longest, min(episodes * longest, affordable))
+        pages = max(longest if limit < _NO_LIMIT else 1, min(episodes * longest, affordable))
         rows = jax.tree.map(lambda a: jnp.zeros((pages * PAGE, *a.shape), a.dtype), step)
         ranks = jnp.full(episodes, -jnp.inf, jnp.float32)
         return cls(rows, jnp.arange(pages), jnp.zeros(episodes, int), ranks)
@@ -49,27 +56,36 @@ class EpisodeStore(NamedTuple):
     def size(self) -> Array:
         return (self.lengths > 0).sum()
 
-    def add(self, steps: Any, lengths: Int[Array, "lanes"], ranks: Array) -> EpisodeStore:
-        """Offer [time, lane] episodes, and keep the best that fit. The newer wins a tie."""
-        capacity, total, lanes = len(self.lengths), len(self.pages), len(lengths)
+    def add(
+        self, steps: Any, episode: Array, time: Array, lengths: Int[Array, "offered"], ranks: Array
+    ) -> EpisodeStore:
+        """Offer episodes, and keep the best that fit. The newer wins a tie.
+
+        `episode` and `time` say where each step belongs. Steps outside those offered are ignored.
+        """
+        capacity, total, offered = len(self.lengths), len(self.pages), len(lengths)
+        skipped = jnp.maximum(lengths - total * PAGE, 0)
         ranks = jnp.concatenate([jnp.where(lengths > 0, ranks, -jnp.inf), self.ranks])
         chosen = jnp.argsort(-ranks, stable=True)[:capacity]
-        kept = jnp.concatenate([lengths, self.lengths])[chosen]
+        kept = jnp.concatenate([lengths - skipped, self.lengths])[chosen]
         kept = jnp.where(_pages(kept).cumsum() <= total, kept, 0)
 
         # Survivors keep their pages, and every other place in the list takes a free one.
         place, starts = jnp.arange(total), _starts(kept)
         owner = jnp.repeat(jnp.arange(capacity), _pages(kept), total_repeat_length=total)
-        survives = (chosen[owner] >= lanes) & (place < _pages(kept).sum())
-        former = self.pages[_starts(self.lengths)[chosen[owner] - lanes] + place - starts[owner]]
+        survives = (chosen[owner] >= offered) & (place < _pages(kept).sum())
+        former = self.pages[_starts(self.lengths)[chosen[owner] - offered] + place - starts[owner]]
         free = jnp.ones(total, bool).at[jnp.where(survives, former, total)].set(False, mode="drop")
         unused = jnp.nonzero(free, size=total)[0]
         pages = jnp.where(survives, former, unused[(~survives).cumsum() - 1])
         store = EpisodeStore(self.steps, pages, kept, jnp.where(kept > 0, ranks[chosen], -jnp.inf))
 
-        slots = jnp.full(lanes, capacity).at[chosen].set(jnp.arange(capacity), mode="drop")
-        time = jnp.arange(len(jax.tree.leaves(steps)[0]))[:, None]
-        wanted = time < jnp.append(kept, 0)[slots]
+        slots = jnp.full(offered, capacity).at[chosen].set(jnp.arange(capacity), mode="drop")
+        slots, time = (
+            slots.at[episode].get(mode="fill", fill_value=capacity),
+            time - skipped[episode],
+        )
+        wanted = (time >= 0) & (time < jnp.append(kept, 0)[slots])
         rows = jnp.where(wanted, store._rows(slots, time), total * PAGE)
         written = jax.tree.map(lambda a, new: a.at[rows].set(new, mode="drop"), self.steps, steps)
         return store._replace(steps=written)

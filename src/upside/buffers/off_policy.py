@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from upside.buffers.replay import Batch, Replay
-from upside.core.experience import Clock, Steps, Trajectory
+from upside.buffers.replay import Replay
+from upside.core.experience import Clock, Steps, Tensor, Trajectory
 from upside.core.protocols import NeuralAlgorithm, State
 from upside.core.settings import setting
 from upside.core.spec import Spec
+from upside.core.stored import stored
 from upside.maths.moments import Moments
 
 _UPDATES_AN_ITERATION = 32  # enough to hide the cost of a call from Python
@@ -23,7 +24,10 @@ _LONGEST_WINDOW = 256  # steps of all lanes together
 
 @dataclass(frozen=True, kw_only=True)
 class OffPolicy(NeuralAlgorithm[State]):
-    """An algorithm that keeps its steps, and updates a fixed number of times for each."""
+    """An algorithm that keeps its steps, and updates a fixed number of times for each.
+
+    Its state is a named tuple with a `replay` and a `scale`.
+    """
 
     buffer_size: int = setting(200_000, "Steps kept for replay.", least=1)
     learning_starts: int = setting(1_000, "Steps of random play before learning.", least=0)
@@ -50,34 +54,25 @@ class OffPolicy(NeuralAlgorithm[State]):
         return Replay.empty(spec, self.buffer_size, self.n_envs, self.window.length)
 
     def enlarged(self, state: Any, spec: Spec) -> Any:
-        """The smaller ring has not yet wrapped, so it is the start of the larger."""
-        slots = jax.tree.map(
-            lambda room, old: room.at[: len(old)].set(old),
-            self.new_replay(spec).slots,
-            state.replay.slots,
-        )
-        return state._replace(replay=state.replay._replace(slots=slots))
+        return state._replace(replay=state.replay.moved_into(self.new_replay(spec)))
 
     def shift_rewards(self, state: Any, amount: Array) -> Any:
-        slots = state.replay.slots
-
-        def shift(_: Array, held: tuple[Array, ValueScale]) -> tuple[Array, ValueScale]:
-            rewards = held[0] + amount
-            return rewards, held[1].shifted(amount, jnp.where(slots.acted, rewards, 0))
+        def shift(_: Array, state: Any) -> Any:
+            replay = state.replay.relabelled(lambda slots: slots.reward + amount)
+            held = jnp.where(replay.slots.acted, replay.slots.reward, 0)
+            return state._replace(replay=replay, scale=state.scale.shifted(amount, held))
 
         # A loop of one pass or none costs nothing when idle, where a `cond` would copy the rewards.
-        passes = jnp.asarray(amount != 0, int)
-        rewards, scale = jax.lax.fori_loop(0, passes, shift, (slots.reward, state.scale))
-        replay = state.replay._replace(slots=slots._replace(reward=rewards))
-        return state._replace(replay=replay, scale=scale)
+        return jax.lax.fori_loop(0, jnp.asarray(amount != 0, int), shift, state)
 
-    def updates_due(self, credit: Array, steps: Array, clock: Clock) -> tuple[Array, Array]:
+    def updates_due(self, owed: Array, steps: Array, clock: Clock) -> tuple[Array, Array]:
         """Return the updates that these steps have earned, and the fraction left for next time."""
-        credit += steps * self.updates_per_step * (clock.steps + steps >= self.learning_starts)
-        due = jnp.minimum(credit.astype(int), self.most_updates)
-        return due, credit - due
+        owed += steps * self.updates_per_step * (clock.steps + steps >= self.learning_starts)
+        due = jnp.minimum(owed.astype(int), self.most_updates)
+        return due, owed - due
 
 
+@stored("rewards", "extremes")
 class ValueScale(NamedTuple):
     """The unit in which action values are learned, so that rewards may have any scale.
 
@@ -85,7 +80,7 @@ class ValueScale(NamedTuple):
     """
 
     rewards: Moments
-    extremes: Array  # the lowest and the highest reward, counting the zeros after an ending
+    extremes: Array  # the lowest and the highest reward, counting the zeros after a termination
 
     @classmethod
     def empty(cls) -> ValueScale:
@@ -102,7 +97,8 @@ class ValueScale(NamedTuple):
         extremes = jnp.where(self.extremes == 0, 0, self.extremes + amount)
         seen = jnp.array([*extremes, held.min(), held.max(), 0])
         mean = self.rewards.mean + amount * (self.rewards.size > 0)
-        return ValueScale(self.rewards._replace(mean=mean), jnp.stack([seen.min(), seen.max()]))
+        rewards = Moments(self.rewards.size, mean, self.rewards.variance)
+        return ValueScale(rewards, jnp.stack([seen.min(), seen.max()]))
 
     @property
     def unit(self) -> Array:
@@ -110,9 +106,6 @@ class ValueScale(NamedTuple):
         size = jnp.hypot(self.rewards.mean, jnp.sqrt(self.rewards.variance))
         return jnp.where(size > 0, size, 1)
 
-    def attainable(self, value: Array, gamma: float) -> Array:
-        """Limit a value to what the rewards seen could add up to, so that it cannot run away."""
-        return value.clip(*(self.extremes / self.unit / (1 - gamma))) if gamma < 1 else value
-
-    def target(self, batch: Batch, next_value: Array) -> Array:
-        return batch.reward / self.unit + batch.discount * next_value
+    def bounds(self, gamma: float) -> tuple[Tensor, Tensor]:
+        """Return the lowest and the highest value that the rewards so far could add up to."""
+        return tuple(self.extremes / self.unit / (1 - gamma)) if gamma < 1 else (None, None)

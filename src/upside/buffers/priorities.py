@@ -7,9 +7,24 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from upside.core.experience import Tensor
+from upside.core.stored import stored
+
 _BRANCHES = 16
+_ALPHA, _EPSILON = 0.6, 1e-4
 
 
+def priority_of(errors: Float[Array, "B"]) -> Float[Array, "B"]:
+    """Return p = (|δ| + ε)^α. A step is sampled with probability p / Σ p."""
+    return (abs(errors) + _EPSILON) ** _ALPHA
+
+
+def importance_weights(priorities: Float[Array, "B"], beta: Tensor) -> Float[Array, "B"]:
+    """Return w ∝ p^−β, with the largest of the minibatch at 1. β = 1 undoes the sampling's bias."""
+    return (priorities.min() / priorities) ** beta
+
+
+@stored("levels", "highest")
 class Priorities(NamedTuple):
     """A sum tree. Each level has a row for every entry of the level above, root first."""
 
@@ -33,6 +48,11 @@ class Priorities(NamedTuple):
             values = level.at[index].get(mode="fill", fill_value=0).sum(-1)
             levels.append(level)
         return Priorities(tuple(reversed(levels)), highest)
+
+    def moved_into(self, larger: Priorities) -> Priorities:
+        """Fill the start of an empty, larger tree."""
+        values = self.levels[-1].ravel()
+        return larger.set(jnp.arange(len(values)), values)._replace(highest=self.highest)
 
     def sample(self, draws: Float[Array, "B"]) -> tuple[Int[Array, "B"], Float[Array, "B"]]:
         """Turn uniform numbers into indices, with their priorities."""

@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from upside.core.experience import TimeStep, Trajectory
+from upside.buffers.priorities import Priorities, importance_weights, priority_of
+from upside.core.experience import Tensor, TimeStep, Trajectory
 from upside.core.spec import Spec
+from upside.core.stored import stored
 from upside.maths.batches import take
 
+_NOWHERE = 2**31 - 1
 
+
+@stored(
+    *("vector", "images", "mask", "elapsed", "action", "reward", "terminated", "acted"),
+    *("info_metrics", "next_info_metrics", "log_prob"),
+)
 class Slots(NamedTuple):
     """Arrays with the leading axes [slot, lane]. A step's next frame is in the next slot."""
 
@@ -24,6 +33,10 @@ class Slots(NamedTuple):
     reward: Array
     terminated: Array
     acted: Array  # false where the slot holds only the frame that an episode was left at
+    # The rest are None in a run that has no use for them.
+    info_metrics: Tensor
+    next_info_metrics: Tensor  # after a termination, the next slot is another episode's
+    log_prob: Tensor
 
 
 class Batch(NamedTuple):
@@ -35,43 +48,69 @@ class Batch(NamedTuple):
     discount: Array
     next_time_step: TimeStep
     valid: Array  # false for the few slots that hold no whole transition
+    log_prob: Tensor  # of the action when it was taken, if replay keeps that
+    index: Array  # of the slot, among those of all lanes
+    weight: Array  # corrects for sampling by priority
 
 
+@stored(
+    slots="replay.slots",
+    head="replay.head",
+    filled="replay.filled",
+    priorities="learner.priorities",
+)
 class Replay(NamedTuple):
+    """Past steps, sampled uniformly or by priority."""
+
     slots: Slots
     head: Int[Array, "lanes"]  # the slot of each lane's latest frame, not yet acted on
     filled: Int[Array, "lanes"]  # slots in use before the head
+    priorities: Priorities | None
 
     @classmethod
-    def empty(cls, spec: Spec, size: int, lanes: int, window: int) -> Replay:
+    def empty(
+        cls,
+        spec: Spec,
+        size: int,
+        lanes: int,
+        window: int,
+        *,
+        prioritized: bool = False,
+        log_probs: bool = False,
+    ) -> Replay:
         """Make room for `size` steps in all, and at least for one window."""
         length = max(-(-size // lanes), 2 * window + spec.frames) + 1
 
         def zeros(dtype: type, *shape: int) -> Array:
             return jnp.zeros((length, lanes, *shape), dtype)
 
+        info_metrics = zeros(float, len(spec.info_metrics)) if spec.info_metrics else None
         slots = Slots(
-            zeros(float, spec.vector_size // spec.frames),
-            tuple(zeros(jnp.uint8, *part.shape) for part in spec.parts if part.kind == "image"),
-            zeros(bool, spec.discrete_values),
-            zeros(int),
-            zeros(float, spec.action_size),
-            zeros(float),
-            zeros(bool),
-            zeros(bool),
+            vector=zeros(float, spec.vector_size // spec.frames),
+            images=tuple(zeros(jnp.uint8, *p.shape) for p in spec.parts if p.kind == "image"),
+            mask=zeros(bool, spec.discrete_values),
+            elapsed=zeros(int),
+            action=zeros(float, spec.action_size),
+            reward=zeros(float),
+            terminated=zeros(bool),
+            acted=zeros(bool),
+            info_metrics=info_metrics,
+            next_info_metrics=info_metrics,
+            log_prob=zeros(float) if log_probs else None,
         )
-        return cls(slots, jnp.zeros(lanes, int), jnp.zeros(lanes, int))
+        priorities = Priorities.empty(length * lanes) if prioritized else None
+        return cls(slots, jnp.zeros(lanes, int), jnp.zeros(lanes, int), priorities)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.slots.reward.shape
 
-    def add(self, window: Trajectory) -> tuple[Replay, Int[Array, "T lanes"]]:
-        """Store a window, and return the slot of each step: past the end if it is not valid."""
+    def add(self, window: Trajectory) -> Replay:
+        """Store the valid steps of a window, with the highest priority so far."""
         (length, lanes), slots = self.shape, self.slots
-        lane, last = jnp.arange(lanes), (self.head - 1) % self.shape[0]
+        lane, last = jnp.arange(lanes), (self.head - 1) % length
 
-        # A new episode skips a slot, if the one before it stopped short of a true ending.
+        # A new episode skips a slot, if the one before it stopped short of a termination.
         def place(carry: tuple[Array, Array], step: tuple[Array, ...]) -> tuple[tuple, Array]:
             (head, unfinished), (valid, first, terminated) = carry, step
             at = head + (valid & first & unfinished)
@@ -87,24 +126,58 @@ class Replay(NamedTuple):
         def write(slots: Slots, at: Array, time_step: TimeStep, acted: Array) -> Slots:
             vector, images = jax.tree.map(newest, time_step[:2], slots[:2])
             step = window.action, window.reward, window.terminated, acted
-            rows = Slots(vector, images, time_step.mask, time_step.elapsed, *step)
-            return jax.tree.map(lambda a, new: a.at[at, lane].set(new, mode="drop"), slots, rows)
+            extras = time_step.info_metrics, window.next_time_step.info_metrics, window.log_prob
+            return jax.tree.map(
+                lambda old, new: None if old is None else old.at[at, lane].set(new, mode="drop"),
+                slots,
+                Slots(vector, images, time_step.mask, time_step.elapsed, *step, *extras),
+                is_leaf=lambda node: node is None,
+            )
 
         here, following = (jnp.where(window.valid, (at + k) % length, length) for k in (0, 1))
         slots = write(slots, following, window.next_time_step, jnp.zeros_like(window.valid))
         slots = write(slots, here, window.time_step, window.valid)
         filled = jnp.minimum(self.filled + head - self.head, length - 1)
-        return Replay(slots, head % length, filled), here
+        if (priorities := self.priorities) is not None:
+            index = jnp.where(window.valid, here * lanes + lane, _NOWHERE).ravel()
+            priorities = priorities.set(index, jnp.full(index.shape, priorities.highest))
+        return Replay(slots, head % length, filled, priorities)
 
-    def uniform(self, draws: Float[Array, "2 B"]) -> tuple[Array, Array]:
-        """Turn uniform numbers into slots and lanes."""
-        lane = (draws[0] * self.shape[1]).astype(int)
-        age = (draws[1] * self.filled[lane]).astype(int)
-        return (self.head[lane] - 1 - age) % self.shape[0], lane
+    def sample(
+        self, draws: Float[Array, "2 B"], spec: Spec, gamma: float, n_steps: int, beta: Tensor = 1.0
+    ) -> Batch:
+        """Turn uniform numbers into a minibatch. `beta` is the exponent of its weights."""
+        length, lanes = self.shape
+        if self.priorities is None:
+            lane = (draws[0] * lanes).astype(int)
+            age = (draws[1] * self.filled[lane]).astype(int)
+            return self.batch((self.head[lane] - 1 - age) % length, lane, spec, gamma, n_steps)
+        index, priority = self.priorities.sample(draws[0])
+        batch = self.batch(*jnp.divmod(index, lanes), spec, gamma, n_steps)
+        return batch._replace(weight=importance_weights(priority, beta))
+
+    def update_priorities(self, batch: Batch, errors: Float[Array, "B"]) -> Replay:
+        """Take in the TD errors of a minibatch. Uniform replay ignores them."""
+        if self.priorities is None:
+            return self
+        return self._replace(priorities=self.priorities.set(batch.index, priority_of(errors)))
+
+    def relabelled(self, reward_of: Callable[[Slots], Array]) -> Replay:
+        """Give every stored step another reward, worked out from its own slot."""
+        return self._replace(slots=self.slots._replace(reward=reward_of(self.slots)))
+
+    def moved_into(self, larger: Replay) -> Replay:
+        """Fill the start of an empty, larger replay. This ring must not have wrapped yet."""
+        slots = jax.tree.map(
+            lambda room, old: room.at[: len(old)].set(old), larger.slots, self.slots
+        )
+        if self.priorities is None or larger.priorities is None:
+            return self._replace(slots=slots)
+        return self._replace(slots=slots, priorities=self.priorities.moved_into(larger.priorities))
 
     def batch(self, slot: Array, lane: Array, spec: Spec, gamma: float, n_steps: int) -> Batch:
         """Sum up to `n_steps` rewards from each slot, stopping at an episode's end or the head."""
-        slots, length = self.slots, self.shape[0]
+        slots, (length, lanes) = self.slots, self.shape
         ahead = (slot[:, None] + jnp.arange(n_steps)) % length, lane[:, None]
         acted, terminated, rewards = take((slots.acted, slots.terminated, slots.reward), *ahead)
         stopped = (~acted).cumsum(1) + terminated.cumsum(1) - terminated
@@ -113,18 +186,23 @@ class Replay(NamedTuple):
         age = (self.head[lane] - 1 - slot) % length
         # The oldest slots have lost the frames that were stacked before them.
         whole = age + jnp.minimum(slots.elapsed[slot, lane], spec.frames - 1) < self.filled[lane]
+        before = take(slots.info_metrics, slot, lane)
+        after = take(slots.next_info_metrics, (slot + count - 1) % length, lane)
         return Batch(
-            self._time_step(slot, lane, spec),
-            take(slots.action, slot, lane),
-            jnp.where(taken, rewards * gamma ** jnp.arange(n_steps), 0).sum(1),
-            jnp.where(ended, 0, gamma**count),
-            self._time_step((slot + count) % length, lane, spec),
-            acted[:, 0] & whole,
+            time_step=self._time_step(slot, lane, spec, before),
+            action=take(slots.action, slot, lane),
+            reward=jnp.where(taken, rewards * gamma ** jnp.arange(n_steps), 0).sum(1),
+            discount=jnp.where(ended, 0, gamma**count),
+            next_time_step=self._time_step((slot + count) % length, lane, spec, after),
+            valid=acted[:, 0] & whole,
+            log_prob=take(slots.log_prob, slot, lane),
+            index=slot * lanes + lane,
+            weight=jnp.ones(()),
         )
 
-    def _time_step(self, slot: Array, lane: Array, spec: Spec) -> TimeStep:
+    def _time_step(self, slot: Array, lane: Array, spec: Spec, info_metrics: Tensor) -> TimeStep:
         mask, elapsed = take((self.slots.mask, self.slots.elapsed), slot, lane)
         backs = (jnp.minimum(back, elapsed) if back else 0 for back in reversed(range(spec.frames)))
         frames = [take(self.slots[:2], (slot - back) % self.shape[0], lane) for back in backs]
         vector, images = jax.tree.map(lambda *each: jnp.concatenate(each, axis=-1), *frames)
-        return TimeStep(vector, images, mask, jnp.zeros(len(slot)), elapsed)
+        return TimeStep(vector, images, mask, jnp.zeros(len(slot)), elapsed, info_metrics)

@@ -16,10 +16,10 @@ class TimeStep(NamedTuple):
 
     vector: Tensor
     images: tuple[Tensor, ...]
-    mask: Tensor  # true for each legal option
+    mask: Tensor  # true for each legal value of each discrete component
     reward: Tensor  # of the previous step, in the environment's own units
     elapsed: Tensor  # steps so far in this episode
-    info_metrics: Tensor = ()  # where each figure from `info` that can be ordered stands so far
+    info_metrics: Tensor = ()  # each of `Spec.info_metrics`, over the episode so far
 
 
 class Trajectory(NamedTuple):
@@ -28,11 +28,12 @@ class Trajectory(NamedTuple):
     time_step: TimeStep
     carry: Tensor  # the policy's, before it acted
     action: Tensor
-    reward: Tensor  # for learning values; `next_time_step.reward` is the environment's own figure
+    reward: Tensor  # for learning values; `next_time_step.reward` is the environment's own
     terminated: Tensor
     truncated: Tensor  # false where terminated
     valid: Tensor
     next_time_step: TimeStep  # from before any reset
+    log_prob: Tensor = None  # of the action under the policy that took it, where that is needed
 
     @property
     def ends(self) -> Tensor:

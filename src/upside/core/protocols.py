@@ -75,7 +75,7 @@ class Perception(Settings):
 
     @property
     def info_metrics(self) -> tuple[str, ...]:
-        """The info_metrics from `info` that the policy follows through an episode."""
+        """The info metrics that the policy follows through an episode."""
         return ()
 
 
@@ -91,7 +91,6 @@ class Algorithm(Perception, ABC, Generic[State]):
     deterministic: bool | None = setting(
         None, "Whether the agent takes its likeliest action; none: unless sampling scores higher."
     )
-
     candidates: int = setting(0, CANDIDATES, least=0, most=100)
 
     def __new__(cls, **values: Any) -> Self:
@@ -124,6 +123,10 @@ class Algorithm(Perception, ABC, Generic[State]):
     def shift_rewards(self, state: State, amount: Tensor) -> State:
         """Add `amount` to every reward that the state holds. Zero changes nothing."""
         return state
+
+    def draw(self, policy: Any, name_of: Callable[[int], str]) -> str | None:
+        """Return an SVG picture of a policy, if it has one. `name_of` names a vector's entries."""
+        return None
 
     @abstractmethod
     def plan(self, spec: Spec) -> Plan:

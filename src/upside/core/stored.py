@@ -13,7 +13,8 @@ _DECLARED: dict[type, dict[str, str]] = {}
 def stored(*same: str, **renamed: str) -> Callable[[Class], Class]:
     """Declare what each field of a pytree is called in files: as it is, or `field="name"`.
 
-    Every field that holds arrays must be listed, so that renaming one fails at once.
+    Every field that holds arrays must be listed, so that renaming one fails at once. A field that
+    is called "" adds nothing to the names of the arrays inside it.
     """
 
     def declare(kind: Class) -> Class:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
+from upside.core.experience import Trajectory
 from upside.maths.noise import uniform_noise
 from upside.maths.precision import eval_shape
 
@@ -42,6 +43,29 @@ def minibatches(key: PRNGKeyArray, count: int, size: int, epochs: int) -> Int[Ar
     offsets = (jax.random.uniform(key, (epochs, 1, size)) * batches).astype(jnp.int32)
     dealt = jnp.arange(size) * batches + (jnp.arange(batches)[:, None] + offsets) % batches
     return dealt.reshape(epochs * batches, size)
+
+
+def scan_minibatches(
+    update: Callable[[Tree, Trajectory, Any], tuple[Tree, Any]],
+    state: Tree,
+    window: Trajectory,
+    targets: Any,
+    batch_size: int,
+    unroll: int,
+    epochs: int,
+    key: PRNGKeyArray,
+) -> tuple[Tree, Any]:
+    """Run `update` on minibatches of [B, unroll] steps and their targets. Average its metrics."""
+    time, lanes = window.valid.shape
+    length = min(unroll, time)
+
+    def one(state: Tree, starts: Array) -> tuple[Tree, Any]:
+        (steps, their_targets), exists = sequences((window, targets), starts, length)
+        return update(state, steps._replace(valid=steps.valid & exists), their_targets)
+
+    count, size = -(-time // length) * lanes, max(batch_size // length, 1)
+    state, metrics = jax.lax.scan(one, state, minibatches(key, count, size, epochs))
+    return state, jax.tree.map(jnp.mean, metrics)
 
 
 class Rows(NamedTuple):

@@ -1,4 +1,7 @@
-"""One distribution for every action space: a categorical a choice, times a normal a dial."""
+"""One distribution for every action space.
+
+It is a categorical for each discrete component, times a normal for each continuous dimension.
+"""
 
 from __future__ import annotations
 
@@ -16,10 +19,10 @@ ILLEGAL = -1e9  # finite, so that 0 × log 0 is 0 in entropies and gradients
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
 
-def option_table(
-    scores: Float[Array, "*batch options"], mask: Bool[Array, "*batch options"], spec: Spec
-) -> Float[Array, "*batch choices widest"]:
-    """Give each choice a row, in which illegal and missing options score `ILLEGAL`."""
+def component_table(
+    scores: Float[Array, "*batch values"], mask: Bool[Array, "*batch values"], spec: Spec
+) -> Float[Array, "*batch components widest"]:
+    """Give each discrete component a row, in which illegal and missing values score `ILLEGAL`."""
     scores, counts = jnp.where(mask, scores, ILLEGAL), np.array(spec.discrete_sizes, int)
     widest = max(spec.discrete_sizes, default=1)
     if (counts == widest).all():
@@ -30,8 +33,8 @@ def option_table(
 
 
 def pick(
-    table: Float[Array, "*batch choices widest"], action: Float[Array, "*batch action"]
-) -> Float[Array, "*batch choices"]:
+    table: Float[Array, "*batch components widest"], action: Float[Array, "*batch action"]
+) -> Float[Array, "*batch components"]:
     """Return the entry of each row that the action chose."""
     chosen = action[..., : table.shape[-2], None] == jnp.arange(table.shape[-1])
     return jnp.where(chosen, table, 0).sum(-1)
@@ -45,14 +48,14 @@ def normal_noise(uniform: Float[Array, "..."]) -> Float[Array, "..."]:
 class Distribution(NamedTuple):
     """Independent components of an action."""
 
-    logits: Float[Array, "*batch choices widest"]
-    mean: Float[Array, "*batch dials"]
-    log_std: Float[Array, "*#batch dials"]
+    logits: Float[Array, "*batch components widest"]
+    mean: Float[Array, "*batch dims"]
+    log_std: Float[Array, "*#batch dims"]
 
     @classmethod
     def of(cls, outputs: Array, log_std: Array, mask: Array, spec: Spec) -> Distribution:
-        """Read a network's outputs: a logit for each option, then a mean for each dial."""
-        logits = option_table(outputs[..., : spec.discrete_values], mask, spec)
+        """Read a network's outputs: the logits of the discrete values, then the means."""
+        logits = component_table(outputs[..., : spec.discrete_values], mask, spec)
         return cls(logits, outputs[..., spec.discrete_values :], log_std)
 
     def sample(self, noise: Float[Array, "*batch noise"]) -> Float[Array, "*batch action"]:
@@ -68,8 +71,8 @@ class Distribution(NamedTuple):
         deviation = (action[..., chosen.shape[-1] :] - self.mean) * jnp.exp(-self.log_std)
         return chosen.sum(-1) - (0.5 * deviation**2 + self.log_std + _HALF_LOG_TAU).sum(-1)
 
-    def divergence(self, other: Distribution) -> Float[Array, "*batch"]:
-        """Return KL(self ‖ other), for two distributions whose dials have the same spread."""
+    def kl_divergence(self, other: Distribution) -> Float[Array, "*batch"]:
+        """Return KL(self ‖ other), for two distributions with the same `log_std`."""
         ours, theirs = jax.nn.log_softmax(self.logits), jax.nn.log_softmax(other.logits)
         moved = (other.mean - self.mean) * jnp.exp(-self.log_std)
         return (jnp.exp(ours) * (ours - theirs)).sum((-2, -1)) + 0.5 * (moved**2).sum(-1)
@@ -81,22 +84,22 @@ class Distribution(NamedTuple):
 
 
 def random_action(spec: Spec, mask: Array, noise: Array) -> Float[Array, "action"]:
-    """Draw uniformly from the legal options and the bounded dials, normally for the others."""
+    """Draw legal values and bounded dimensions uniformly, and unbounded dimensions normally."""
     flat = Distribution.of(
         jnp.zeros(spec.discrete_values + spec.continuous_dims),
         jnp.zeros(spec.continuous_dims),
         mask,
         spec,
     )
-    choices, dials = jnp.split(flat.sample(noise), [len(spec.discrete_sizes)])
+    discrete, normal = jnp.split(flat.sample(noise), [len(spec.discrete_sizes)])
     uniform = 2 * noise[-1 - spec.continuous_dims : -1] - 1
-    return jnp.concatenate([choices, jnp.where(np.array(spec.bounded, bool), uniform, dials)])
+    return jnp.concatenate([discrete, jnp.where(np.array(spec.bounded, bool), uniform, normal)])
 
 
 def squashed_normal(
-    outputs: Float[Array, "*batch twice_dials"], noise: Float[Array, "*batch dials"], spec: Spec
-) -> tuple[Float[Array, "*batch dials"], Float[Array, "*batch"]]:
-    """Return a = tanh(μ + σ noise) and log π(a), with no tanh on a dial that has an open end."""
+    outputs: Float[Array, "*batch twice_dims"], noise: Float[Array, "*batch dims"], spec: Spec
+) -> tuple[Float[Array, "*batch dims"], Float[Array, "*batch"]]:
+    """Return a = tanh(μ + σ noise) and log π(a), with no tanh on an unbounded dimension."""
     mean, width = jnp.split(outputs, 2, axis=-1)
     log_std = 7 * jax.nn.sigmoid(width + 0.7) - 5  # starts near −0.3, within (−5, 2)
     raw, bounded = mean + jnp.exp(log_std) * noise, np.array(spec.bounded)
@@ -109,6 +112,6 @@ def squashed_normal(
 def best_action(
     outputs: Float[Array, "outputs"], mask: Array, spec: Spec
 ) -> Float[Array, "action"]:
-    """Read outputs as an action: the highest legal option of each choice, then the dials."""
-    choices = option_table(outputs[: spec.discrete_values], mask, spec).argmax(-1)
-    return jnp.concatenate([choices, outputs[spec.discrete_values :]])
+    """Read outputs as an action: each component's best legal value, then the continuous part."""
+    discrete = component_table(outputs[: spec.discrete_values], mask, spec).argmax(-1)
+    return jnp.concatenate([discrete, outputs[spec.discrete_values :]])

@@ -10,7 +10,8 @@ import optax
 from jaxtyping import Array, Float, Int
 
 from upside.core.experience import Tensor
-from upside.maths.descent import Descent
+from upside.core.stored import stored
+from upside.maths.optimiser import Optimiser
 
 
 def centred_ranks(scores: Float[Array, "N"]) -> Float[Array, "N"]:
@@ -47,16 +48,17 @@ def direction_weights(scores: Float[Array, "2 pairs"], top: int | None) -> Float
     return jnp.zeros(scores.shape[1]).at[best].set(gaps / top)
 
 
+@stored("centre", "directions", opt_state="optimiser")
 class Strategy(NamedTuple):
     """A centre, and the mirrored directions in which it is being tried."""
 
     centre: Float[Array, "size"]
     directions: Float[Array, "pairs size"]
-    optimiser: optax.OptState
+    opt_state: optax.OptState
 
     @classmethod
-    def around(cls, centre: Array, pairs: int, descent: Descent, key: Array) -> Strategy:
-        return cls(centre, jax.random.normal(key, (pairs, len(centre))), descent.init(centre))
+    def around(cls, centre: Array, pairs: int, optimiser: Optimiser, key: Array) -> Strategy:
+        return cls(centre, jax.random.normal(key, (pairs, len(centre))), optimiser.init(centre))
 
     def ask(self, sigma: Tensor) -> Float[Array, "members size"]:
         """Return every plus side, then every minus side."""
@@ -66,11 +68,11 @@ class Strategy(NamedTuple):
         self,
         scores: Float[Array, "members"],
         top: int | None,
-        descent: Descent,
+        optimiser: Optimiser,
         rate: Tensor,
         key: Array,
     ) -> Strategy:
         """Move uphill, and draw new directions."""
         uphill = direction_weights(scores.reshape(2, -1), top) @ self.directions
-        centre, optimiser = descent.step(self.centre, -uphill, self.optimiser, rate)
-        return Strategy(centre, jax.random.normal(key, self.directions.shape), optimiser)
+        centre, opt_state = optimiser.step(self.centre, -uphill, self.opt_state, rate)
+        return Strategy(centre, jax.random.normal(key, self.directions.shape), opt_state)

@@ -1,16 +1,22 @@
-"""Running mean and variance."""
+"""Running statistics."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from upside.core.stored import stored
 
-class Moments(NamedTuple):
-    """Statistics of the samples so far. With none yet, standardising changes nothing."""
+
+class Statistics(eqx.Module):
+    """Numbers that are measured and not optimised. An `Optimiser` neither sees nor moves them."""
+
+
+@stored("size", "mean", "variance")
+class Moments(Statistics):
+    """Mean and variance of the samples so far. With none yet, standardising changes nothing."""
 
     size: Float[Array, ""]
     mean: Float[Array, "*shape"]

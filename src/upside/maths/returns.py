@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
+
+from upside.core.experience import Trajectory
 
 Series = Float[Array, "T *lanes"]
 Flags = Bool[Array, "T *lanes"]
@@ -49,8 +51,25 @@ def generalised_advantage(
 ) -> Series:
     """Return A_t = δ_t + γλ A_{t+1}, where δ_t = r_t + γ V(s_{t+1}) − V(s_t).
 
-    Only a true ending has no future: a time limit stops the sum but keeps V(s_{t+1}).
+    Only a termination has no future: a time limit stops the sum but keeps V(s_{t+1}).
     Schulman et al. 2016, arXiv 1506.02438.
     """
-    surprises = rewards + gamma * jnp.where(terminated, 0, next_values) - values
-    return reward_to_go(surprises, terminated | truncated, gamma * gae_lambda)
+    td_errors = rewards + gamma * jnp.where(terminated, 0, next_values) - values
+    return reward_to_go(td_errors, terminated | truncated, gamma * gae_lambda)
+
+
+class Targets(NamedTuple):
+    """What the actor and the critic learn from."""
+
+    advantage: Series
+    returns: Series
+
+
+def gae_targets(
+    window: Trajectory, values: Series, next_values: Series, gamma: float, gae_lambda: float
+) -> Targets:
+    """Return the generalised advantages A of a window, and the λ-returns A + V."""
+    advantage = generalised_advantage(
+        window.reward, values, next_values, window.terminated, window.ends, gamma, gae_lambda
+    )
+    return Targets(advantage, advantage + values)

@@ -15,10 +15,10 @@ from upside.core.experience import TimeStep, Trajectory
 from upside.core.protocols import NeuralAlgorithm, State
 from upside.core.settings import setting
 from upside.core.spec import Spec
+from upside.core.stored import stored
 from upside.maths.batches import Rows
 from upside.maths.distributions import Distribution
-from upside.maths.moments import Moments
-from upside.maths.returns import generalised_advantage
+from upside.maths.moments import Moments, masked_mean
 from upside.networks.encoder import Encoder
 from upside.networks.layers import MLP, Initialiser, replace
 
@@ -47,13 +47,14 @@ def _memory_cell(inputs: int, size: int, draw: Initialiser) -> eqx.nn.GRUCell:
     return replace(eqx.nn.GRUCell(inputs, size, key=draw.key()), weight_ih=weights, bias=bias)
 
 
+@stored("encoder", "cell", "head", "log_std")
 class Actor(eqx.Module):
     """Encoder, optional memory, and a head that gives the distribution of actions."""
 
     encoder: Encoder
     cell: eqx.nn.GRUCell | None
     head: MLP
-    log_std: Float[Array, "dials"]
+    log_std: Float[Array, "dims"]
     spec: Spec = eqx.field(static=True)
     size: int = eqx.field(static=True)  # of the features
 
@@ -70,19 +71,19 @@ class Actor(eqx.Module):
         return jnp.zeros(self.size - self.encoder.size)
 
     def __call__(self, carry: Array, time_step: TimeStep, noise: Array) -> tuple[Array, Array]:
-        carry, features = self.perceive(carry, time_step)
+        carry, features = self.encode(carry, time_step)
         return carry, self.distribution(features, time_step.mask).sample(noise)
 
     def distribution(self, features: Array, mask: Array) -> Distribution:
         return Distribution.of(self.head(features), self.log_std, mask, self.spec)
 
-    def perceive(self, carry: Array, time_step: TimeStep) -> tuple[Array, Array]:
+    def encode(self, carry: Array, time_step: TimeStep) -> tuple[Array, Array]:
         """Return the next carry and the features, for independent steps."""
         encoded = self.encoder(time_step)
         carry = self._remember(carry, encoded)
         return carry, jnp.concatenate([encoded, carry], axis=-1)
 
-    def perceive_sequences(self, carry: Array, time_step: TimeStep) -> Float[Array, "B L size"]:
+    def encode_sequences(self, carry: Array, time_step: TimeStep) -> Float[Array, "B L size"]:
         """Return features for [B, L] runs of steps, with the gradient flowing along each run."""
         encoded = self.encoder(time_step)
         if self.cell is None:
@@ -102,7 +103,7 @@ class Actor(eqx.Module):
 
         def step(carry: Array, seen: TimeStep) -> tuple[Array, Array]:
             carry = jnp.where(seen.elapsed[:, None] == 0, 0, carry)
-            return self.perceive(carry, seen)[0], carry
+            return self.encode(carry, seen)[0], carry
 
         return jax.lax.scan(step, blank, time_step)[1]
 
@@ -115,6 +116,7 @@ class Actor(eqx.Module):
         return replace(self, encoder=self.encoder.observe(trajectory.time_step, trajectory.valid))
 
 
+@stored("head", "returns")
 class Critic(eqx.Module):
     """A state value. Its head predicts standardised returns, so rewards may have any scale."""
 
@@ -132,7 +134,7 @@ class Critic(eqx.Module):
     def __call__(self, features: Array) -> Array:
         return self.returns.mean + self.returns.std * self._standardised(features)
 
-    def error(self, features: Array, targets: Array) -> Array:
+    def squared_error(self, features: Array, targets: Array) -> Array:
         """Return the squared error, in standard deviations of the returns."""
         return (self._standardised(features) - self.returns.standardise(targets)) ** 2
 
@@ -140,7 +142,7 @@ class Critic(eqx.Module):
         return self.head(features).reshape(features.shape[:-1] + self.returns.mean.shape)
 
     def observe(self, targets: Array, valid: Array) -> Critic:
-        """Update the statistics, and undo their effect on the values (PopArt, arXiv 1602.07714)."""
+        """Update the statistics, and undo their effect on values (PopArt, arXiv 1602.07714)."""
         old, (*hidden, last) = self.returns, self.head.layers
         new = old.merge(Moments.of(targets, valid), _RETURNS_REMEMBERED)
         stretch, shift = (
@@ -150,14 +152,7 @@ class Critic(eqx.Module):
         return replace(self, head=replace(self.head, layers=(*hidden, last)), returns=new)
 
 
-class Appraisal(NamedTuple):
-    """What the networks make of each step of a window."""
-
-    log_prob: Array
-    advantage: Array
-    target: Array  # for the critic
-
-
+@stored("actor", "critic")
 class ActorCritic(NamedTuple):
     """The two heads, which share the actor's encoder and memory."""
 
@@ -170,35 +165,39 @@ class ActorCritic(NamedTuple):
         actor = Actor(settings, spec, draw)
         return cls(actor, Critic(settings, actor.size, draw))
 
-    def terms(self, steps: Trajectory, targets: Array) -> tuple[Array, dict[str, Array]]:
-        """Return log π of the actions in [B, L] runs of steps, the value loss and the entropy."""
-        features = self.actor.perceive_sequences(steps.carry, steps.time_step)
+    def evaluate(self, steps: Trajectory, returns: Array) -> tuple[Array, Array, Array]:
+        """Return log π of the actions in [B, L] steps, the mean value loss and the mean entropy."""
+        features = self.actor.encode_sequences(steps.carry, steps.time_step)
         distribution = self.actor.distribution(features, steps.time_step.mask)
-        errors, entropy = self.critic.error(features, targets), distribution.entropy()
-        return distribution.log_prob(steps.action), {"value_loss": errors, "entropy": entropy}
+        value_loss = masked_mean(self.critic.squared_error(features, returns), steps.valid)
+        entropy = masked_mean(distribution.entropy(), steps.valid)
+        return distribution.log_prob(steps.action), value_loss, entropy
 
-    def appraise(self, window: Trajectory, gamma: float, gae_lambda: float) -> Appraisal:
-        """Score a window in one batch, with the weights and statistics that acted in it."""
+    def evaluate_window(self, window: Trajectory) -> tuple[Array, Array, Array]:
+        """Return log π(a | s), V(s) and V(s′) for every step of a window, in one batch."""
 
-        def score(steps: Trajectory) -> tuple[Array, Array]:
-            _, features = self.actor.perceive(steps.carry, steps.time_step)
-            log_prob = self.actor.distribution(features, steps.time_step.mask).log_prob(
-                steps.action
-            )
-            return log_prob, self.critic(features)
-
-        def beyond(steps: Trajectory) -> Array:
-            carry, _ = self.actor.perceive(steps.carry, steps.time_step)
-            return self.critic(self.actor.perceive(carry, steps.next_time_step)[1])
+        def evaluate(steps: Trajectory) -> tuple[Array, Array]:
+            _, features = self.actor.encode(steps.carry, steps.time_step)
+            distribution = self.actor.distribution(features, steps.time_step.mask)
+            return distribution.log_prob(steps.action), self.critic(features)
 
         # The activations of a whole window of images would not fit in the cache, or in memory.
-        log_prob, value = jax.lax.map(score, window) if self.actor.spec.images else score(window)
+        images = self.actor.spec.images
+        log_prob, value = jax.lax.map(evaluate, window) if images else evaluate(window)
         # The next step's value is in the next row, but at a time limit and at the window's end.
         cut = window.valid & jnp.asarray(window.truncated).at[-1].set(True)
-        cut_values = Rows.of(cut).map(beyond, window, chunk=cut.shape[1])
-        next_value = jnp.where(cut, cut_values, jnp.roll(value, -1, axis=0))
-        ended = window.truncated | ~window.valid
-        advantage = generalised_advantage(
-            window.reward, value, next_value, window.terminated, ended, gamma, gae_lambda
-        )
-        return Appraisal(log_prob, advantage, advantage + value)
+        cut_values = Rows.of(cut).map(self.next_value, window, chunk=cut.shape[1])
+        return log_prob, value, jnp.where(cut, cut_values, jnp.roll(value, -1, axis=0))
+
+    def next_value(self, steps: Trajectory) -> Array:
+        """Return V(s′) of independent steps."""
+        carry, _ = self.actor.encode(steps.carry, steps.time_step)
+        return self.critic(self.actor.encode(carry, steps.next_time_step)[1])
+
+    def observe_inputs(self, steps: Trajectory) -> ActorCritic:
+        """Add these observations to the normaliser's statistics."""
+        return self._replace(actor=self.actor.observe(steps))
+
+    def observe_returns(self, returns: Array, valid: Array) -> ActorCritic:
+        """Add these targets to the critic's statistics."""
+        return self._replace(critic=self.critic.observe(returns, valid))

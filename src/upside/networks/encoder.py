@@ -1,4 +1,4 @@
-"""From a time_step to one vector of features."""
+"""From a time step to one vector of features."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from jaxtyping import Array, Bool, Float
 from upside.core.errors import UsageError
 from upside.core.experience import Results, TimeStep
 from upside.core.spec import Path, Spec
-from upside.maths.moments import Moments
+from upside.core.stored import stored
+from upside.maths.moments import Moments, Statistics
 from upside.networks.layers import ConvNet, Initialiser, replace
 
 _CLIP = 10.0  # standard deviations
@@ -21,7 +22,8 @@ _WIDEST_ONE_HOT = 1024
 _EMBEDDING = 32
 
 
-class Normaliser(eqx.Module):
+@stored("numbers", "images", "flags")
+class Normaliser(Statistics):
     """Running statistics of each number, and of all the pixels of each image."""
 
     numbers: Moments
@@ -72,10 +74,11 @@ class Normaliser(eqx.Module):
         variance = jnp.where(
             (self.flags > 0) & (self.numbers.size > 0), 0.25, self.numbers.variance
         )
-        numbers = self.numbers._replace(variance=variance).standardise(numbers)
+        numbers = replace(self.numbers, variance=variance).standardise(numbers)
         return numbers.clip(-_CLIP, _CLIP), indices.astype(int), images
 
 
+@stored("embeddings", "convnets")
 class StandardFeatures(eqx.Module):
     """Numbers as they are, categories one-hot or embedded, and a `ConvNet` for each image."""
 
@@ -106,6 +109,7 @@ class StandardFeatures(eqx.Module):
         return jnp.concatenate([piece.reshape(*batch, -1) for piece in pieces if piece.size], -1)
 
 
+@stored("weights")
 class CustomFeatures(eqx.Module):
     """A user's module, which sees one observation, nested as its space is."""
 
@@ -149,15 +153,16 @@ def _nested(spec: Spec, numbers: Array, indices: Array, images: list[Array]) -> 
 
 
 def blank_time_step(spec: Spec) -> TimeStep:
-    """Return one time_step of the right shapes and types."""
+    """Return one time step of the right shapes and types."""
     images = tuple(jnp.zeros(shape, jnp.uint8) for shape in spec.images)
     mask = jnp.ones(spec.discrete_values, bool)
     rest = jnp.zeros(()), jnp.zeros((), int), jnp.zeros(len(spec.info_metrics))
     return TimeStep(jnp.zeros(spec.vector_size), images, mask, *rest)
 
 
+@stored("normaliser", "features")
 class Encoder(eqx.Module):
-    """The normaliser and the features. Gradients do not reach the statistics."""
+    """The normaliser, which is measured, and the features, which are learned."""
 
     normaliser: Normaliser
     features: StandardFeatures | CustomFeatures

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from upside.core.stored import stored
 from upside.maths.distributions import normal_noise
 from upside.maths.noise import uniform_noise
 
@@ -67,6 +68,7 @@ class Memoryless(eqx.Module):
         return jnp.zeros(0)
 
 
+@stored("weight", "bias")
 class Dense(eqx.Module):
     weight: Float[Array, "inputs outputs"]
     bias: Float[Array, "outputs"]
@@ -84,6 +86,7 @@ class Dense(eqx.Module):
         return (rows @ self.weight + self.bias).reshape(*x.shape[:-1], len(self.bias))
 
 
+@stored("layers")
 class MLP(eqx.Module):
     """Dense layers of the given widths, with a linear last one."""
 
@@ -106,6 +109,7 @@ class MLP(eqx.Module):
         return self.layers[-1](x)
 
 
+@stored("dense")
 class Convolution(eqx.Module):
     """Square windows of `span` × `span` tiles, each `stride` pixels wide, through a dense layer.
 
@@ -146,6 +150,7 @@ class Convolution(eqx.Module):
         return sum((part[window] for part, window in zip(parts, windows, strict=True)), bias)
 
 
+@stored("layers", "dense")
 class ConvNet(eqx.Module):
     """Convolutions chosen from the image's size. At 84 × 84 they are those of Mnih et al. 2013."""
 

@@ -25,7 +25,8 @@ def named_leaves(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield prefix.removesuffix("."), child
         else:
             field = jax.tree_util.keystr(path, simple=True)
-            yield from named_leaves(child, f"{prefix}{declared.get(field, field)}.")
+            name = declared.get(field, field)
+            yield from named_leaves(child, f"{prefix}{name}." if name else prefix)
 
 
 def _is_key(leaf: Any) -> bool:

@@ -22,8 +22,6 @@ from upside.core.reports import Finished, Note, Progress, Report, Started
 from upside.envs.compiled.classic import stand_in
 from upside.evaluation.evaluator import EPISODES, Evaluator
 from upside.evaluation.selection import Selector, fell_from_peak, nominate
-from upside.networks.topology import GraphPolicy
-from upside.storage.drawing import draw_network
 from upside.storage.files import write_json
 from upside.storage.folder import DRAWING, LAST_POLICY, POLICY, RESULT, RunFolder
 from upside.task.task import Task
@@ -282,8 +280,9 @@ class Trainer:
         if self.folder:
             agent.write(self.folder.path / name)
             agent.folder = self.folder.path
-            if isinstance(policy, GraphPolicy) and name == POLICY:
-                (self.folder.path / DRAWING).write_text(draw_network(policy, agent.codec), "utf-8")
+            name_of = agent.codec.observations.field_at
+            if name == POLICY and (picture := self.algorithm.draw(policy, name_of)):
+                (self.folder.path / DRAWING).write_text(picture, "utf-8")
         return agent
 
     def _save_policies(self, last: Policy, steps: int) -> None:

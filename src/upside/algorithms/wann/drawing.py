@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import html
 import itertools
+from collections.abc import Callable
 
 import numpy as np
 
-from upside.core.codec import Codec
-from upside.core.spaces import field_name
-from upside.networks.topology import ACTIVATIONS, GraphPolicy
+from upside.algorithms.wann.graphs import ACTIVATIONS, GraphPolicy
+from upside.core.spec import Spec
 
 _COLUMN, _ROW, _RADIUS, _TOP = 105, 58, 22, 70
 _POSITIVE, _NEGATIVE, _LETTER = "#2166ac", "#d6604d", 7.5
@@ -24,36 +24,35 @@ _PAGE = """\
 """
 
 
-def _input_names(codec: Codec, count: int) -> list[str]:
-    spec = codec.spec
-    numbers = [codec.observations.field_at(i) for i in range(spec.numbers)]
-    options = [
-        f"{codec.observations.field_at(spec.numbers + i)} is #{value}"
+def _input_names(spec: Spec, name_of: Callable[[int], str], count: int) -> list[str]:
+    numbers = [name_of(i) for i in range(spec.numbers)]
+    one_hots = [
+        f"{name_of(spec.numbers + i)} is #{value}"
         for i, values in enumerate(spec.categories)
         for value in range(values)
     ]
     ages = ["" if not back else f", {back} back" for back in reversed(range(spec.frames))]
-    names = [name + age for group in (numbers, options) for age in ages for name in group]
-    return names if len(names) == count else [field_name("feature", (i,)) for i in range(count)]
+    names = [name + age for group in (numbers, one_hots) for age in ages for name in group]
+    return names if len(names) == count else [f"feature[{i}]" for i in range(count)]
 
 
-def _output_names(codec: Codec) -> list[str]:
-    spec = codec.spec
+def _output_names(spec: Spec) -> list[str]:
     several = len(spec.discrete_sizes) > 1
-    options = [
-        f"choice {i}, " * several + f"option {k}"
-        for i, n in enumerate(spec.discrete_sizes)
-        for k in range(n)
+    discrete = [
+        f"component {i} is #{value}" if several else f"action #{value}"
+        for i, values in enumerate(spec.discrete_sizes)
+        for value in range(values)
     ]
-    return options + [f"action[{i}]" for i in range(spec.continuous_dims)]
+    return discrete + [f"action[{i}]" for i in range(spec.continuous_dims)]
 
 
-def draw_network(policy: GraphPolicy, codec: Codec) -> str:
+def draw_network(policy: GraphPolicy, name_of: Callable[[int], str]) -> str:
     """Draw inputs on the left and outputs on the right, leaving out what reaches no output."""
     weights, hidden = np.asarray(policy.weights), len(policy.activations)
     first = len(weights) - hidden
     kinds = [ACTIVATIONS[kind] for kind in policy.activations.tolist()]
-    names = [*_input_names(codec, first - 1), "bias", *kinds, *_output_names(codec)]
+    spec = policy.encoder.spec
+    names = [*_input_names(spec, name_of, first - 1), "bias", *kinds, *_output_names(spec)]
     outputs = range(first + hidden, len(names))
     links = {
         (int(s), int(t) + first): float(weights[s, t])

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from upside.core.experience import TimeStep
+from upside.core.stored import stored
 from upside.maths.distributions import best_action
 from upside.networks.encoder import Encoder
 from upside.networks.layers import Memoryless, replace
@@ -58,7 +59,10 @@ def _possible_links(shape: tuple[int, ...], hidden: int, used: Array) -> tuple[A
     return source, target, exists & (source < target)
 
 
+@stored("enabled", "disabled", "activations", "used")
 class Genome(NamedTuple):
+    """A graph without weights."""
+
     enabled: Bool[Array, "sources targets"]
     disabled: Bool[Array, "sources targets"]
     activations: Int[Array, "hidden"]
@@ -122,6 +126,7 @@ class Genome(NamedTuple):
         )
 
 
+@stored("encoder", "weights", "links", "activations", "used", "shared_weight")
 class GraphPolicy(Memoryless):
     """A genome with weights: one that all connections share, until they are tuned."""
 

@@ -16,27 +16,29 @@ from jaxtyping import Array, Bool, Float
 
 from upside.core.experience import Trajectory
 from upside.core.spec import Spec
+from upside.core.stored import stored
 from upside.maths.moments import Moments
 from upside.maths.returns import so_far
 
 _EPISODES = 256  # the latest, to which the weights are fitted
-_WIDEST = 64  # options, dials or numbers that the credit may depend on
+_WIDEST = (
+    64  # discrete values, continuous dimensions or observed numbers that the credit may depend on
+)
 _RIDGE = 1e-3
 _UNEXPLAINED = 0.05  # share of the variance of new returns, above which credits only add noise
 
 
 def _terms(action: Array, seen: Array, spec: Spec) -> Float[Array, "*batch terms"]:
-    """Return φ: a constant, the options chosen, the dials and what they led to, and squares."""
+    """Return φ: a constant, the action (one-hot where discrete), what it led to, and squares."""
     owners = np.repeat(np.arange(len(spec.discrete_sizes)), spec.discrete_sizes)[:_WIDEST]
-    options = np.array(
-        [option for count in spec.discrete_sizes for option in range(count)][:_WIDEST]
-    )
-    dials = action[..., len(spec.discrete_sizes) :][..., :_WIDEST].clip(-1, 1)
+    values = np.array([value for count in spec.discrete_sizes for value in range(count)][:_WIDEST])
+    continuous = action[..., len(spec.discrete_sizes) :][..., :_WIDEST].clip(-1, 1)
     numbers = seen[..., : min(spec.numbers, _WIDEST)]
-    one, chosen = jnp.ones_like(action[..., :1]), action[..., owners] == options
-    return jnp.concatenate([one, chosen, dials, dials**2, numbers, numbers**2], axis=-1)
+    one, chosen = jnp.ones_like(action[..., :1]), action[..., owners] == values
+    return jnp.concatenate([one, chosen, continuous, continuous**2, numbers, numbers**2], axis=-1)
 
 
+@stored("late", "sums", "returns", "seen", "weights", "unexplained")
 class LateRewards(NamedTuple):
     """Whether every reward so far came on a last step, and the episodes to fit credits to."""
 
@@ -76,8 +78,8 @@ class LateRewards(NamedTuple):
         return jax.lax.cond(state.late, credited, lambda: (state, rewards))
 
     def _add(self, sums: Array, returns: Array, lasts: Array) -> LateRewards:
-        order = lasts.ravel().cumsum().reshape(lasts.shape) - 1
-        rows = jnp.where(lasts & (order < _EPISODES), (self.seen + order) % _EPISODES, _EPISODES)
+        number = lasts.ravel().cumsum().reshape(lasts.shape) - 1
+        rows = jnp.where(lasts & (number < _EPISODES), (self.seen + number) % _EPISODES, _EPISODES)
         sums = self.sums.at[rows].set(sums, mode="drop")
         returns = self.returns.at[rows].set(returns, mode="drop")
         seen = self.seen + jnp.minimum(lasts.sum(), _EPISODES)
