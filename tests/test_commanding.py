@@ -1,4 +1,4 @@
-"""Orders on the return and on figures from `info`, and the parts that udrl-advantage is made of."""
+"""Commands on the return and on info metrics, and the parts that udrl-advantage is made of."""
 
 import json
 from pathlib import Path
@@ -11,10 +11,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tasks import Collect, host_loop, next_experience, play, train
-from upside.maths.calibration import Calibration
-from upside.maths.late_rewards import LateRewards
+from trajectories import DISCRETE, blank_state, compiled, lane
 
 import upside
+from upside.algorithms.udrl_advantage.algorithm import HeadNetworks, LabelledSteps
+from upside.algorithms.udrl_advantage.calibration import Calibration
+from upside.algorithms.udrl_advantage.commands import CommandRange, CommandState
+from upside.algorithms.udrl_advantage.late_rewards import LateRewards
 from upside.cli.main import run
 from upside.maths.batches import Rows
 from upside.maths.returns import at_the_end, so_far
@@ -22,6 +25,7 @@ from upside.maths.returns import at_the_end, so_far
 SETTINGS = {"commands": "share", "net_arch": 32, "batch_size": 64, "learning_rate": 5e-3}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:os.fork")  # in the reader of videos
 def test_one_agent_delivers_what_it_is_asked_for(capfd):
     agent = train("tasks:Collect", "udrl-advantage", settings=SETTINGS, steps=60_000, out="run")
@@ -54,11 +58,13 @@ def test_one_agent_delivers_what_it_is_asked_for(capfd):
         assert frames[0][0] < 10 and frames[-1][0] > 230
 
 
-def test_a_figure_that_never_comes_is_named():
+@pytest.mark.slow
+def test_an_info_metric_that_never_comes_is_named():
     with pytest.raises(upside.EnvironmentFault, match=r"no number 'fill' in info.*it had: share"):
         train(Collect, "udrl-advantage", settings={"commands": "fill/mean"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("late", [True, False])
 def test_late_rewards_go_back_to_the_steps_that_earned_them(late):
     with host_loop(Collect, upside.REINFORCE(), delay_rewards=late) as loop:
@@ -102,8 +108,67 @@ def test_rows_reach_every_valid_step_and_no_other(flags):
 
 
 def test_calibration_undoes_a_steady_bias_and_ignores_one_wild_episode():
-    asked, everyone = jnp.linspace(0, 1, 400), jnp.ones(400, bool)
-    biased = Calibration.empty().observe(asked, asked**2, everyone)
-    assert biased.order_for(0.25) == pytest.approx(0.5, abs=0.02)
-    wild = Calibration.empty().observe(asked, asked.at[100].add(0.7), everyone)
-    assert wild.order_for(0.25) == pytest.approx(0.25, abs=0.002)
+    def command_for_a_quarter(obtained):
+        return Calibration.empty().observe(asked, obtained, np.ones(400, bool)).command_for(0.25)
+
+    asked = np.linspace(0, 1, 400, dtype=np.float32)
+    wild = asked + 0.7 * (np.arange(400) == 100)
+    assert compiled(command_for_a_quarter, asked**2) == pytest.approx(0.5, abs=0.02)
+    assert compiled(command_for_a_quarter, wild) == pytest.approx(0.25, abs=0.002)
+
+
+def return_of(desired, horizon=DISCRETE.limit, steps=1):
+    """Return the command for a return at each of some steps, with nothing obtained yet."""
+    carry = np.float32([desired or 0, desired is not None, horizon, 0])
+    return CommandState(*np.tile(carry[:, None, None, None], (1, steps, 1, 1)))
+
+
+@pytest.mark.parametrize(
+    ("horizon", "due_at"), [(DISCRETE.limit, [20]), (5, [5, 20]), (12, [12, 20])]
+)
+def test_a_command_is_due_at_its_horizon_and_not_at_a_limit_that_episodes_outlast(horizon, due_at):
+    seen = CommandRange(np.float32([0]), np.float32([50]), np.float32(20), DISCRETE)
+    command, episode = return_of(1, horizon, steps=20), lane("." * 19 + "T")
+    reward, due = compiled(seen.reward, command, episode.next_time_step, episode.terminated)
+    assert (np.flatnonzero(due) + 1).tolist() == due_at
+    assert reward == pytest.approx(-due.astype(float) * (np.log(1 + 0.02 / 0.02) + 8 * 0.02))
+    steps_left = 30 * (2 / compiled(seen.features, command, episode.time_step)[:, 0, -1] - 1)
+    expected = [min(end for end in due_at if end > step) - step for step in range(20)]
+    assert steps_left == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("story", "desired", "expected"),
+    [("L ", None, 1 + 8 / 2 - 3), ("T ", None, 1 - 3), ("L ", 5, 1 - 3)],
+)
+def test_a_time_limit_is_bootstrapped_unless_the_return_is_commanded(story, desired, expected):
+    """V is the observation."""
+    algorithm = upside.AdvantageUDRL(net_arch=(), gamma=0.5)
+    weights = {"learners.0.critic.head.layers.0.weight": np.eye(9, 2) * [1, 0]}
+
+    def advantages(state, steps, command):
+        critic = state.learners[0].critic
+        return algorithm.advantages(state, critic, steps, command, Rows.of(steps.valid))[0]
+
+    state, steps = blank_state(algorithm, DISCRETE, weights), lane(story, seen=3, next_seen=8)
+    found = compiled(advantages, state, steps, return_of(desired, steps=2))
+    assert found[0, 0, 0] == pytest.approx(expected)
+
+
+def test_the_loss_is_the_cross_entropy_of_the_action_given_its_advantage():
+    """g is (log 3, 0), so an advantage of 1 gives the first action ¾, and one of −1 gives it ¼."""
+    algorithm, steps = upside.AdvantageUDRL(net_arch=(), ent_coef=0.5), lane("..", action=[0, 1])
+    bias = {"behaviour.heads.0.layers.0.bias": [0, 0, 0, 0, np.log(3), 0]}
+    state = blank_state(algorithm, DISCRETE, bias)
+    batch = LabelledSteps(
+        *jax.tree.map(lambda x: x[:, 0], (steps.time_step, return_of(None, steps=2), steps.action)),
+        advice=np.zeros((2, 2)),
+        advantage=np.float32([1, -1]),
+        returns=np.float32([[2, 0], [0, 0]]),
+    )
+    networks = HeadNetworks(
+        state.behaviour.encoder, state.behaviour.heads[0], state.learners[0].critic
+    )
+    entropy = -0.75 * np.log(0.75) - 0.25 * np.log(0.25)
+    loss, _ = compiled(algorithm.loss, networks, state.behaviour, batch)
+    assert loss == pytest.approx(-np.log(0.75) + 4 / 4 - 0.5 * entropy, rel=1e-5)

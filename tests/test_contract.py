@@ -1,6 +1,7 @@
 """What every algorithm must do. A new one joins by its name."""
 
-import json
+import ast
+import collections
 import logging
 from pathlib import Path
 
@@ -37,6 +38,14 @@ def small(name):
 
 
 @pytest.mark.parametrize("name", algorithms.CLASS_NAMES)
+def test_learns_a_small_task(name):
+    agent = train(TASKS[name], small(name).replace(candidates=0), steps=STEPS, eval_episodes=32)
+    result = agent.verdict.agent
+    assert result.returns.sum() > 0.85 * result.lengths.sum()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", algorithms.CLASS_NAMES)
 def test_learns_compiles_once_resumes_saves_loads_and_agrees_across_collectors(name, caplog):
     env, algorithm = TASKS[name], small(name)
     for compiled, loop in ((True, "iterate_until"), (False, "_learn")):
@@ -67,9 +76,17 @@ def test_learns_compiles_once_resumes_saves_loads_and_agrees_across_collectors(n
     for seed in range(5):
         assert_same(play(loaded, real, seed), play(agent, real, seed))
 
-    first, second = (
-        Path(run, "metrics.jsonl").read_text().splitlines() for run in ("iterate_until", "_learn")
-    )
-    for ours, theirs in list(zip(first, second, strict=False))[:3]:
-        ours, theirs = (dict(json.loads(row), seconds=0) for row in (ours, theirs))
+    compiled, host = (outcome(run)[0] for run in ("iterate_until", "_learn"))
+    assert len(compiled) == len(host) and compiled[-1]["steps"] >= STEPS
+    for ours, theirs in zip(compiled, host, strict=True):
         assert ours == pytest.approx(theirs, rel=1e-2, abs=1e-3)
+
+
+def test_no_learner_has_a_class_whose_name_is_taken():
+    package, homes = Path(upside.__file__).parent, collections.defaultdict(list)
+    for file in package.rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+            if isinstance(node, ast.ClassDef):
+                homes[node.name].append(file.relative_to(package).parts[0])
+    learners = {"algorithms", "buffers", "maths", "networks"}
+    assert not {name for name, found in homes.items() if found[1:] and learners & set(found)}

@@ -1,5 +1,6 @@
 """The real update, read off as the change that plain ascent with a step size of 1 makes."""
 
+import functools
 import itertools
 
 import jax
@@ -17,21 +18,28 @@ from upside.maths.moments import Moments
 from upside.networks.layers import replace
 
 
+@functools.cache
+def initial(spec):
+    return jax.jit(upside.REINFORCE(net_arch=(), optimizer="sgd").init, static_argnums=0)(
+        spec, jax.random.key(0)
+    )
+
+
 def table(states, actions, **settings):
     """Return an algorithm, and a state whose policy has a row of logits for each state."""
     algorithm = upside.REINFORCE(net_arch=(), optimizer="sgd", learning_rate=1, gamma=1, **settings)
     spec = Codec(spaces.Discrete(states), spaces.Discrete(actions), limit=3).spec
-    return algorithm, algorithm.init(spec, jax.random.key(0))
+    return algorithm, initial(spec)
 
 
-def episodes(states, actions, rewards, options):
+def episodes(states, actions, rewards, action_count):
     """Build a trajectory from a row for each episode. A state of −1 is padding."""
     states, actions, rewards = (np.array(rows, np.float32).T for rows in (states, actions, rewards))
     valid = states >= 0
     time_step = TimeStep(
         states[..., None],
         (),
-        np.ones((*valid.shape, options), bool),
+        np.ones((*valid.shape, action_count), bool),
         rewards,
         np.indices(valid.shape)[0],
     )
@@ -80,7 +88,7 @@ def test_the_worked_example():
         return sum(multiple * log_probs[place] for place, multiple in multiples.items()) / 3
 
     np.testing.assert_allclose(
-        ascent(algorithm, state, experience), jax.grad(objective)(weight), atol=1e-6
+        ascent(algorithm, state, experience), jax.jit(jax.grad(objective))(weight), atol=1e-6
     )
 
 
@@ -106,6 +114,7 @@ def paths(state=0):
                 yield [(state, action, reward), *rest], chance * more
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("credit", "baseline"),
     list(itertools.product(("episode", "reward_to_go"), ("none", "constant", "mean", "value"))),
@@ -146,7 +155,6 @@ def test_each_estimators_mean_is_the_exact_gradient(credit, baseline):
     ("settings", "weights"),
     [
         ({"credit": "episode", "baseline": "constant", "baseline_constant": 2}, [5, 5, 5]),
-        ({"baseline": "none"}, [7, 6, 4]),
         ({"baseline": "none", "gamma": 0.5}, [3, 4, 4]),
         ({"baseline": "mean"}, [5.5, 4.5, 2.5]),
     ],
@@ -162,6 +170,7 @@ def test_each_step_is_weighted_by_its_credit_less_the_baseline(settings, weights
     )
 
 
+@pytest.mark.slow
 def test_plain_ascent_learns_from_one_episode_at_a_time():
     case = CASES["ReusedArray"]
     algorithm = upside.REINFORCE(

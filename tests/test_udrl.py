@@ -1,12 +1,17 @@
 from typing import ClassVar
 
 import gymnasium as gym
+import jax
 import numpy as np
 import pytest
 from gymnasium import spaces
 from tasks import Signal, play, train
+from trajectories import DISCRETE, blank_state, compiled, lane
 
 import upside
+from upside.algorithms.udrl import StoredStep, behaviour_loss
+from upside.buffers.episodes import PAGE
+from upside.core.experience import Clock
 
 
 class Toy(gym.Env):
@@ -25,6 +30,7 @@ class Toy(gym.Env):
         return self.state, reward, self.state > 1, False, {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("conditioning", ["gated", "bilinear"])
 def test_the_behaviour_table_is_learned(conditioning):
     algorithm = upside.UDRL(
@@ -50,6 +56,7 @@ def test_the_behaviour_table_is_learned(conditioning):
     )
 
 
+@pytest.mark.slow
 def test_the_command_counts_down_within_its_cap():
     agent = train(Toy, upside.UDRL(max_return=10, n_updates=1), steps=1)
     agent.reset(desired_return=12, horizon=2)
@@ -60,13 +67,55 @@ def test_the_command_counts_down_within_its_cap():
     assert commands == [[10, 2], [7, 1], [10, 1]]
 
 
+@pytest.mark.slow
 def test_continuous_actions_are_learned():
     result = train(Signal(continuous=True), upside.UDRL(n_updates=20), steps=6000).verdict.agent
     assert result.returns.sum() > 0.85 * result.lengths.sum()
 
 
+@pytest.mark.slow
 def test_commands_are_checked():
     with pytest.raises(upside.UsageError, match="takes no commands"):
         train(Toy, "a2c", steps=1).reset(desired_return=1)
     with pytest.raises(upside.UsageError, match="finite"):
         train(Toy, upside.UDRL(max_return=10, n_updates=1), steps=1).reset(desired_return=np.nan)
+
+
+def segments_after(method, algorithm, experience, *more):
+    """Learn, and return the metrics and the stored steps as (observation, return, horizon)."""
+
+    def learn(experience, key):
+        state, metrics = method(algorithm.init(DISCRETE, key), experience, *more, key)
+        draws = jax.random.uniform(key, (3, 4000))
+        step, command = algorithm.examples(state.store, draws)
+        return metrics, step.time_step.vector[:, 0], command
+
+    metrics, seen, commands = compiled(learn, experience, jax.random.key(0))
+    return metrics, {(x, *command) for x, command in zip(seen, commands, strict=True)}
+
+
+TINY = {"net_arch": (1,), "log_epochs": 1, "batch_size": 1, "normalize": False}
+
+
+def test_logs_that_outlast_the_limit_are_stored_whole_and_the_worst_is_left_out():
+    algorithm, story = upside.UDRL(**TINY, buffer_size=2), ".T" + "." * 11 + "L" + "T"
+    logs = lane(story, seen=range(15), reward=[1] * 14 + [5])
+    metrics, segments = segments_after(algorithm.imitate, algorithm, logs)
+    assert segments == {(step, 14 - step, 14 - step) for step in range(2, 14)} | {(14, 5, 1)}
+    assert metrics["desired_return"] == (12 + 5) / 2
+
+
+def test_of_an_episode_that_outlasts_the_store_the_end_is_kept_and_the_whole_is_asked_for():
+    algorithm = upside.UDRL(**TINY, buffer_size=1)
+    episode = lane("." * 39 + "T  ", seen=range(42), reward=2)
+    metrics, segments = segments_after(algorithm.learn, algorithm, episode, Clock(1.0))
+    assert segments == {(40 - left, 2 * left, left) for left in range(1, PAGE + 1)}
+    assert (metrics["desired_return"], metrics["horizon"]) == (80, 40)
+
+
+def test_the_loss_is_the_cross_entropy_among_legal_actions():
+    behaviour, steps = blank_state(upside.UDRL(**TINY), DISCRETE).behaviour, lane("..")
+    steps.time_step.mask[1, 0, 1] = False
+    step = StoredStep(steps.time_step, steps.action, None)
+    loss = compiled(behaviour_loss, behaviour, step, np.ones((2, 1, 2), np.float32))
+    assert loss == pytest.approx(np.log(2) / 2)

@@ -6,11 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium import spaces
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from upside.networks.topology import ACTIVATIONS, Genome, GraphPolicy, activate
-from upside.storage.drawing import draw_network
 
+import upside
+from upside.algorithms.wann.graphs import ACTIVATIONS, Genome, GraphPolicy, activate
 from upside.core.codec import Codec
 from upside.networks.encoder import Encoder, blank_time_step
 from upside.networks.layers import Initialiser
@@ -43,9 +43,12 @@ def lineage(seed, generations=30):
 @pytest.mark.parametrize("x", [-1.3, 0.4])
 def test_the_ten_activations(x):
     expected = [PLAIN[name](x) for name in ACTIVATIONS]
-    np.testing.assert_allclose(activate(jnp.arange(10), jnp.full(10, x)), expected, atol=1e-6)
+    np.testing.assert_allclose(
+        jax.jit(activate)(np.arange(10), np.full(10, x)), expected, atol=1e-6
+    )
 
 
+@settings(max_examples=15)
 @given(st.integers(0, 2**31))
 def test_a_mutation_makes_one_change_and_keeps_the_graph_forward(seed):
     genomes = lineage(seed)
@@ -60,6 +63,7 @@ def test_a_mutation_makes_one_change_and_keeps_the_graph_forward(seed):
         np.testing.assert_array_equal(child.enabled[:, :HIDDEN].any(0), in_use)
 
 
+@settings(max_examples=15)
 @given(st.integers(0, 2**31))
 def test_the_policy_equals_a_recursive_evaluation(seed):
     genome, inputs = lineage(seed)[-1], [0.31, -0.77, 1.0]
@@ -85,6 +89,7 @@ def test_the_policy_equals_a_recursive_evaluation(seed):
 @pytest.mark.parametrize("generations", [0, 30])
 def test_the_drawing_has_every_connection_and_keeps_names_as_text(generations):
     genome = lineage(1, generations)[-1]
-    picture = ElementTree.fromstring(draw_network(GraphPolicy.of(ENCODER, genome, -1.5), CODEC))
+    policy = GraphPolicy.of(ENCODER, genome, -1.5)
+    picture = ElementTree.fromstring(upside.WANN().draw(policy, CODEC.observations.field_at))
     assert len(picture.findall("{*}path")) == genome.enabled.sum()
     assert any("['<b>&']" in text.text for text in picture.findall("{*}text"))

@@ -1,6 +1,7 @@
 """Starting from another run's policy, and moving the rewards that a state holds."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +31,7 @@ def spec_for(name):
     return Spec((Part((), "numbers", (2,)),), 1, *actions, limit=4)
 
 
+@functools.cache
 def filled(algorithm, spec, seed):
     """Return a state whose floats are all random, without compiling anything."""
     rng = np.random.default_rng(seed)
@@ -86,6 +88,6 @@ def test_shifting_rewards_moves_replay_and_its_statistics(name):
         assert np.array(old).tobytes() == np.array(new).tobytes()
     lowered = shift(state, -10.0)
     assert lowered.replay.slots.reward[:2, 0].tolist() == [-9, -7]
-    assert list(lowered.scale.rewards) == [2, -8, 1]
+    assert jax.tree.leaves(lowered.scale.rewards) == [2, -8, 1]
     assert lowered.scale.extremes.tolist() == [-9, 0]
     assert shift(state, 10.0).scale.extremes.tolist() == [0, 13]
