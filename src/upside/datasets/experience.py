@@ -71,7 +71,7 @@ def _transcribe(
         while finished is None:
             action = actions[lane.steps]
             # An action that was taken was legal, whatever the mask said.
-            lane.sensor.mask[lane.codec.actions.options_of(action)] = True
+            lane.sensor.mask[lane.codec.actions.mask_indices(action)] = True
             log[row], row = buffer.bytes, row + 1
             buffer.action[0] = action
             for repeat in range(lane.codec.perception.action_repeat):
