@@ -181,7 +181,6 @@ class Agent:
         """Write the policy into a folder that holds no run, for `upside.load`."""
         target = RunFolder(folder)
         target.check_free()
-        target.path.mkdir(parents=True, exist_ok=True)
         self.write(target.path / POLICY)
 
     def write(self, path: Path) -> None:

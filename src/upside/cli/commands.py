@@ -7,6 +7,7 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Generator
+from pathlib import Path
 from typing import Any
 
 from upside import api
@@ -28,7 +29,7 @@ from upside.evaluation.verdict import cut_remark
 from upside.report.plots import sweep_png
 from upside.report.text import duration, printable, scores, sweep_text, verdict_text
 from upside.report.views import best_view
-from upside.storage.files import output_file, write_bytes
+from upside.storage.files import beside, output_file, write_bytes
 from upside.storage.folder import is_study, unused_folder
 from upside.task.check import inspect_environment
 from upside.training.launch import resuming, training
@@ -85,7 +86,7 @@ def evaluate(arguments: Namespace) -> Result:
     swept = api.sweep(
         agent, arguments.env, of=arguments.sweep or "return", asked=arguments.asked, **options
     )
-    plot = arguments.plot or os.path.join(agent.folder or ".", "sweep.png")
+    plot = arguments.plot or str(beside(Path(agent.folder or ".", "sweep.png")))
     return swept.to_json(), f"{sweep_text(swept)}\n{_plotted(swept, plot)}"
 
 

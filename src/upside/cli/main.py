@@ -15,10 +15,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import upside
-from upside.cli.parsers import parsers
 from upside.core.errors import OutOfRange, UpsideError, UsageError, unknown
 from upside.core.machine import explaining_memory_errors
-from upside.storage.files import to_json
+from upside.training.interrupts import INTERRUPTED, exit_at_once, orderly_termination
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
@@ -44,6 +43,11 @@ def _show_warning(otherwise: Callable[..., None], message: Any, *details: Any) -
 
 
 def _run(argv: Sequence[str]) -> None:
+    # These take a moment to import, and `main` must first be ready for Ctrl-C.
+    from upside.cli.parsers import parsers
+    from upside.storage.files import to_json
+    from upside.storage.folder import release_unused_folders
+
     top, commands = parsers()
     if argv and not argv[0].startswith("-") and argv[0] not in commands:
         raise unknown("command", argv[0], commands)
@@ -57,15 +61,18 @@ def _run(argv: Sequence[str]) -> None:
     module = "studies" if arguments.command in ("compare", "tune", "report") else "commands"
     implementations = importlib.import_module(f"upside.cli.{module}")
     with (
+        contextlib.ExitStack() as stack,
+        orderly_termination(),
         _stdout_to_stderr() if arguments.json else contextlib.nullcontext(),
         warnings.catch_warnings(),
     ):
+        stack.callback(release_unused_folders)
         warnings.showwarning = functools.partial(_show_warning, warnings.showwarning)
         data, text = getattr(implementations, arguments.command)(arguments)
     if output := to_json(data) if arguments.json else text:
         print(output)
     if data.get("problems"):
-        raise UpsideError("some runs have no score. The same command tries them again.")
+        raise UpsideError("some runs have no score. Repeat the command to try them again.")
 
 
 def run(argv: Sequence[str]) -> int:
@@ -79,12 +86,15 @@ def run(argv: Sequence[str]) -> int:
         stopped = isinstance(error, KeyboardInterrupt)
         message = "Interrupted." if stopped else f"error: {error}"
         print(message, *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
-        return 130 if stopped else 2 if isinstance(error, UsageError) else 1
+        return INTERRUPTED if stopped else 2 if isinstance(error, UsageError) else 1
     return 0
 
 
 def main() -> NoReturn:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Until a command is under way there is nothing to save, and an import cannot safely be unwound.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, exit_at_once)
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     # Loading JAX and tracing make a million lasting objects, which collections would walk in vain.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

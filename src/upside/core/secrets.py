@@ -9,7 +9,7 @@ from typing import Any
 PLACEHOLDER = "<secret>"
 _NAME = re.compile(r"password|secret|token|credential|api[_\- ]?key", re.IGNORECASE)
 # A password may hold "/" or "@". Digits before a slash are a port.
-_IN_URL = re.compile(r"(://[^\s:/]*:)(?!\d+[/?#])([^\s@]+(?:@[^\s@/]*)*)(?=@)")
+_IN_URL = re.compile(r"(://[^\s:/]*:)(?!\d+[/?#])((?:(?!://)\S)+)(?=@)")
 _IN_TEXT = re.compile(rf"""((?:{_NAME.pattern})\w*=)('[^']*'|"[^"]*"|[^\s&;,)]+)""", re.IGNORECASE)
 _SHORTEST_IN_PROSE = 4  # hiding every "1" or "on" would garble a text and conceal nothing
 
@@ -29,9 +29,11 @@ def missing_secrets(recorded: Mapping[str, Any]) -> list[str]:
 
 def redacted(text: str, kwargs: Mapping[str, Any]) -> str:
     """Hide the secrets of these arguments in a text that may quote them, such as an error."""
+    if kwargs:
+        text = text.replace(repr(kwargs), repr(without_secrets(kwargs)))
     for secret in sorted(set(_secrets(kwargs)), key=len, reverse=True):
         if len(secret) >= _SHORTEST_IN_PROSE:
-            text = text.replace(secret, PLACEHOLDER)
+            text = text.replace(secret, PLACEHOLDER).replace(repr(secret)[1:-1], PLACEHOLDER)
     return _IN_URL.sub(rf"\1{PLACEHOLDER}", text)
 
 

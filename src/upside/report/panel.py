@@ -1,4 +1,4 @@
-"""The live picture of a run."""
+"""The live view of a run."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Panel:
             text.append_text(
                 Text.assemble("Training return ", (number(now.mean_return), "bold"), "\n")
             )
-            # A budget in seconds changes as the pace becomes known.
+            # A budget in seconds changes as the speed becomes known.
             points = [(steps / now.budget, value) for steps, value in self._points]
             for label, dots in curve(points, width, _HEIGHT):
                 text.append_text(Text.assemble((label, "dim"), (dots, "cyan"), "\n"))

@@ -21,7 +21,7 @@ def literal(text: str) -> str:
 
 
 def new_axes(xlabel: str, ylabel: str, size: tuple[float, float] = (5.6, 3.8)) -> Any:
-    figure = import_extra("matplotlib.figure", "plots", "Drawing a figure").Figure(
+    figure = import_extra("matplotlib.figure", "plots", "Drawing a plot").Figure(
         size, layout="constrained"
     )
     axes = figure.subplots()
@@ -40,7 +40,7 @@ def png(axes: Any) -> bytes:
 
 def sweep_png(sweep: Sweep) -> bytes:
     name = sweep.name.removesuffix("/last")
-    axes = new_axes(f"{name} asked for", f"{name} obtained", (5.2, 4.4))
+    axes = new_axes(f"desired {name}", f"achieved {name}", (5.2, 4.4))
     order = np.argsort(sweep.asked)
     asked, obtained = np.array(sweep.asked)[order], sweep.obtained[order]
     for share, alpha in ((80, 0.15), (50, 0.3)):
@@ -48,7 +48,7 @@ def sweep_png(sweep: Sweep) -> bytes:
         axes.fill_between(
             asked, *band, color=COLOURS[0], alpha=alpha, lw=0, label=f"middle {share}% of episodes"
         )
-    axes.plot(asked, asked, color="#555555", ls="--", lw=1, label="as asked")
+    axes.plot(asked, asked, color="#555555", ls="--", lw=1, label="achieved = desired")
     axes.plot(asked, obtained.mean(1), "o-", color=COLOURS[0], label="mean")
     axes.legend(frameon=False, loc="upper left")
     return png(axes)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import csv
 import functools
 import io
@@ -11,10 +13,19 @@ from typing import Any
 
 import numpy as np
 
+from upside.core.secrets import redacted
 from upside.report import statistics
 from upside.report.text import duration, number, printable, table
 from upside.storage.files import read_json
-from upside.storage.folder import FAILURE, METRICS, RESULT, RUN, RunFolder
+from upside.storage.folder import FAILURE, METRICS, RESULT, RUN, STUDY, RunFolder
+
+
+def recorded_arguments(record: dict[str, Any]) -> dict[str, Any]:
+    """Return the `env_kwargs` in a run.json or study.json. Release 0.2.0 stored their secrets."""
+    with contextlib.suppress(KeyError, TypeError, ValueError, SyntaxError):
+        kwargs = record["environment"]["env_kwargs"]
+        return dict(ast.literal_eval(kwargs) if isinstance(kwargs, str) else kwargs)
+    return {}
 
 
 @dataclass(frozen=True)
@@ -40,9 +51,11 @@ class Run:
         if "mean" in self.result:
             return None
         if self.result:
-            return "it had no environment to be scored in"
+            return "it was trained without an environment"
         failure = self.folder / FAILURE
-        return failure.read_text("utf-8").strip() if failure.exists() else "it has not finished"
+        if failure.is_symlink() or not failure.is_file():  # a link could lead to any private file
+            return "it has not finished"
+        return failure.read_text("utf-8", "replace").strip() or "it failed"
 
 
 @dataclass(frozen=True)
@@ -61,8 +74,8 @@ class Entry:
         return np.array([run.result["mean"] for run in self.scored])
 
     @property
-    def figures(self) -> dict[str, float]:
-        """The user's figures from `info`, as means over the seeds."""
+    def info_metrics(self) -> dict[str, float]:
+        """The numbers from the environment's `info`, as means over the seeds."""
         tables = [run.result["figures"] for run in self.scored]
         values = {
             name: [t[name] for t in tables if t.get(name) is not None] for t in tables for name in t
@@ -70,6 +83,7 @@ class Entry:
         return {name: float(np.mean(each)) for name, each in values.items() if each}
 
     def typical(self, key: str) -> float:
+        """Return the median over the seeds."""
         return float(np.median([run.result[key] for run in self.scored]))
 
 
@@ -80,6 +94,10 @@ class Study:
     folder: Path
     env: str
     entries: list[Entry]
+
+    @property
+    def runs(self) -> list[Run]:
+        return [run for entry in self.entries for run in entry.runs]
 
     @property
     def scores(self) -> dict[str, np.ndarray]:
@@ -101,14 +119,21 @@ class Study:
     @property
     def problems(self) -> list[str]:
         return [
-            f"{entry.label}, seed {run.seed}, has no score: {run.problem}"
+            f"{entry.label}, seed {run.seed}, has no score: {self.redacted(run.problem)}"
             for entry in self.entries
             for run in entry.runs
             if run.problem
         ]
 
+    def redacted(self, text: str) -> str:
+        """Hide the secrets of the environment's arguments in a text that may quote them."""
+        for record in (self.folder / STUDY, self.folder / RUN):
+            if record.exists():
+                text = redacted(text, recorded_arguments(read_json(record)))
+        return text
+
     def improvement(self) -> dict[str, dict[str, float]]:
-        """The chance that a seed of one entry beats a seed of another."""
+        """Return the probability that a run of one entry scores above a run of another."""
         scores = self.scores
         return {
             name: {
@@ -132,7 +157,7 @@ class Study:
                 "iqm_interval": iqm[1:],
                 **{key: [run.result[key] for run in entry.scored] for key in ("steps", "seconds")},
                 "runs": [str(run.folder) for run in entry.scored],
-                "figures": entry.figures,
+                "figures": entry.info_metrics,
             }
         return {
             "study": str(self.folder),
@@ -144,8 +169,9 @@ class Study:
         }
 
     def summary(self) -> list[list[str]]:
-        """Return a table with a header."""
-        rows = [["", "mean", "95% interval", "IQM", "95% interval", "steps", "time", "each seed"]]
+        """Return the scores as a table with a header."""
+        estimates = ["mean return", "95% interval", "IQM", "95% interval"]
+        rows = [["", *estimates, "steps", "time", "return by seed"]]
         for entry in self.ranked:
             row = [entry.label]
             for value, low, high in (
@@ -156,37 +182,37 @@ class Study:
                     number(value),
                     f"{number(low)} to {number(high)}" if np.isfinite(low) else "",
                 ]
-            pace = f"{entry.typical('steps'):,.0f}", duration(entry.typical("seconds"))
-            rows.append([*row, *pace, "; ".join(map(number, entry.scores))])
+            cost = f"{entry.typical('steps'):,.0f}", duration(entry.typical("seconds"))
+            rows.append([*row, *cost, "; ".join(map(number, entry.scores))])
         return rows
 
-    def chances(self) -> list[list[str]]:
+    def improvement_table(self) -> list[list[str]]:
         """Return the probabilities of improvement as a table, or nothing for one entry."""
-        chances = self.improvement()
+        pairs = self.improvement()
         rows = [
-            [name, *(f"{own[o]:.0%}" if o in own else "" for o in chances)]
-            for name, own in chances.items()
+            [name, *(f"{own[other]:.0%}" if other in own else "" for other in pairs)]
+            for name, own in pairs.items()
         ]
-        return [["chance of a seed to beat one of", *chances], *rows] if len(rows) > 1 else []
+        header = ["probability of improvement", *(f"over {name}" for name in pairs)]
+        return [header, *rows] if len(rows) > 1 else []
 
     def __str__(self) -> str:
-        blocks = [table(rows) for rows in (self.summary(), self.chances()) if rows[1:]]
+        blocks = [table(rows) for rows in (self.summary(), self.improvement_table()) if rows[1:]]
         blocks.append([*self.problems, *[self.verdict] * (len(self.entries) > 1)])
         return printable("\n\n".join("\n".join(lines) for lines in blocks if lines))
 
     def csv(self) -> str:
         """Return a row for each run."""
-        names = sorted({name for entry in self.entries for name in entry.figures})
+        names = sorted({name for entry in self.entries for name in entry.info_metrics})
         keys, text = ("mean", "std", "episodes", "steps", "seconds"), io.StringIO()
         rows: list[list[Any]] = [
             ["entry", "seed", *keys, *(f"info/{name}" for name in names), "problem"]
         ]
         for entry in self.entries:
             for run in entry.runs:
-                figures = map(run.result.get("figures", {}).get, names)
-                rows.append(
-                    [entry.label, run.seed, *map(run.result.get, keys), *figures, run.problem]
-                )
+                metrics = map(run.result.get("figures", {}).get, names)
+                problem = run.problem and self.redacted(run.problem)
+                rows.append([entry.label, run.seed, *map(run.result.get, keys), *metrics, problem])
         csv.writer(text).writerows(map(_inert, row) for row in rows)
         return text.getvalue()
 

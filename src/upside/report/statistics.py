@@ -40,7 +40,7 @@ def interquartile_mean(scores: np.ndarray) -> Estimate:
 
 
 def probability_of_improvement(ours: np.ndarray, theirs: np.ndarray) -> float:
-    """The chance that one of our seeds beats one of theirs. A tie counts half."""
+    """The share of pairs of seeds in which ours scores above theirs. A tie counts half."""
     return float((np.sign(ours[:, None] - theirs).mean() + 1) / 2)
 
 
@@ -66,7 +66,7 @@ def conclusion(scores: Mapping[str, np.ndarray]) -> tuple[str | None, str]:
     close = [name for name in others if not clearly_above(scores[best], scores[name])]
     if not close:
         rest = others[0] if len(others) == 1 else "each of the others"
-        return best, f"{best} wins: its mean is above that of {rest} with 95% confidence."
+        return best, f"{best} wins: its mean return is above that of {rest}, with 95% confidence."
     sentence = (
         f"These seeds cannot tell {best}, which has the highest mean, from {' or '.join(close)}."
     )

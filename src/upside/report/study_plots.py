@@ -1,4 +1,4 @@
-"""The figures of a run or a study."""
+"""The plots of a run or a study."""
 
 from __future__ import annotations
 
@@ -12,18 +12,18 @@ from upside.report import statistics
 from upside.report.plots import COLOURS, literal, new_axes, png
 from upside.report.results import Run, Study
 
+AXES = {"steps": "environment steps", "seconds": "wall-clock seconds"}
+
 
 def _curve(run: Run, against: str) -> np.ndarray:
-    rows = [row for row in run.rows if "return" in row]
+    rows = [row for row in run.rows if row.get("return") is not None]
     unit = run.description["settings"]["action_repeat"] if rows and against == "steps" else 1
     return np.array([(unit * row[against], row["return"]) for row in rows]).T
 
 
 def curves_png(study: Study, against: str) -> bytes:
     """Draw each seed's training return thinly, and each entry's mean boldly."""
-    axes = new_axes(
-        {"steps": "environment steps", "seconds": "seconds"}[against], "training return"
-    )
+    axes = new_axes(AXES[against], "training return")
     lows = []
     for entry, colour in zip(study.entries, itertools.cycle(COLOURS), strict=False):
         curves = [_curve(run, against) for run in entry.runs]
@@ -46,7 +46,7 @@ def curves_png(study: Study, against: str) -> bytes:
 def scores_png(study: Study) -> bytes:
     """Draw each seed's score, and each entry's mean with its interval."""
     axes = new_axes(
-        "mean return: seeds (dots), their mean and its 95% interval",
+        "return by seed (dots), mean and 95% interval",
         "",
         (5.6, 1.2 + 0.5 * len(study.ranked)),
     )

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import importlib.metadata
 import itertools
-import json
 import os
 import platform
 import re
@@ -14,13 +14,18 @@ from pathlib import Path
 from typing import Any
 
 from upside.core.errors import UsageError, import_extra
-from upside.storage.files import locked, read_json, reading, to_json, write_bytes, write_json
+from upside.storage import files
+from upside.storage.ownership import CHECKPOINT as CHECKPOINT
+from upside.storage.ownership import FORMER_CHECKPOINT as FORMER_CHECKPOINT
+from upside.storage.ownership import LAST_POLICY as LAST_POLICY
+from upside.storage.ownership import METRICS, RUN, RUN_FILES, STUDY, WORKING_FILES, is_record
+from upside.storage.ownership import POLICY as POLICY
+from upside.storage.ownership import RESULT as RESULT
 
-RUN, METRICS, POLICY, RESULT = "run.json", "metrics.jsonl", "policy.safetensors", "result.json"
-LAST_POLICY, DRAWING, STUDY = "last.safetensors", "network.svg", "study.json"
+DRAWING = "network.svg"
 FAILURE = "failure.txt"  # in a study, why the run has no result
-CHECKPOINT, FORMER_CHECKPOINT = "checkpoint.safetensors", "checkpoint-former.safetensors"
 _LIBRARIES = ("upside", "jax", "jaxlib", "equinox", "optax", "gymnasium", "numpy")
+_claimed: list[Path] = []
 
 
 def versions() -> dict[str, str]:
@@ -29,10 +34,21 @@ def versions() -> dict[str, str]:
 
 
 def unused_folder(env: str, algorithm: str) -> str:
-    """Return a path under runs/ that does not exist yet."""
+    """Make a new folder under runs/, which no other process is given, and return its path."""
     stem = re.sub(r"[^\w.-]+", "-", f"{os.path.basename(env.rpartition(':')[2])}-{algorithm}")
-    candidates = (os.path.join("runs", f"{stem}-{number}") for number in itertools.count(1))
-    return next(path for path in candidates if not os.path.lexists(path))
+    if files.claim_folder(runs := Path("runs").absolute()):
+        _claimed.append(runs)
+    names = (f"{stem}-{number}" for number in itertools.count(1))
+    name = next(name for name in names if files.claim_folder(runs / name))
+    _claimed.append(runs / name)
+    return os.path.join("runs", name)
+
+
+@atexit.register
+def release_unused_folders() -> None:
+    """Leave no empty folder behind a command that was refused."""
+    while _claimed:
+        files.release_folder(_claimed.pop())
 
 
 def is_study(path: str | os.PathLike[str]) -> bool:
@@ -43,16 +59,18 @@ class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()  # an environment may change directory
         self.shown = os.fspath(path)
-        self._board: Any = None
+        self._tensorboard: Any = None
 
     def check_free(self) -> None:
-        """Refuse a path that holds a run, or where none can be written."""
-        if any(
-            (self.path / name).exists()
-            for name in (RUN, METRICS, POLICY, RESULT, CHECKPOINT, STUDY)
-        ):
+        """Refuse a path that holds a run or a file that one would replace, or is not writable."""
+        if is_record(self.path / RUN) or is_record(self.path / STUDY):
             raise UsageError(f"{self.shown} already holds a run. Choose another folder.")
-        existing = next(path for path in (self.path, *self.path.parents) if path.exists())
+        for name in WORKING_FILES:
+            if os.path.lexists(self.path / name):
+                raise UsageError(
+                    f"{self.shown} already holds a file named {name}. Choose another folder."
+                )
+        existing = next(path for path in (self.path, *self.path.parents) if os.path.lexists(path))
         if not existing.is_dir() or not os.access(existing, os.W_OK):
             raise UsageError(
                 f"cannot write a run to {self.shown}: {existing} is not a writable folder"
@@ -61,40 +79,38 @@ class RunFolder:
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
         """Keep every other process from writing here."""
-        with locked(self.path):
-            for draft in self.path.glob(".*.draft"):  # of a process that was killed
-                draft.unlink()
+        with files.locked(self.path):
+            for name in RUN_FILES:
+                files.check_may_touch(self.path / name)
             try:
                 yield
             finally:
-                if self._board:
-                    self._board.close()
+                if self._tensorboard:
+                    self._tensorboard.close()
 
     def describe(self, description: dict[str, Any]) -> None:
-        write_json(self.path / RUN, description | {"versions": versions()})
+        files.write_json(self.path / RUN, description | {"versions": versions()})
 
     def description(self) -> dict[str, Any]:
         if not (self.path / RUN).exists():
             raise UsageError(f"there is no run at {self.shown}")
-        return read_json(self.path / RUN)
+        return files.read_json(self.path / RUN)
 
     def rows(self) -> list[dict[str, float]]:
-        """Read the metrics, but for a last line that is still being written."""
-        with reading(self.path / METRICS):
-            return list(map(json.loads, (self.path / METRICS).read_text().split("\n")[:-1]))
+        return files.read_lines(self.path / METRICS)
 
     def start_log(self, rows: list[dict[str, float]], tensorboard: bool) -> None:
         """Bring the metrics back to these rows. A resumed run writes any later ones again."""
-        write_bytes(self.path / METRICS, "".join(to_json(row) + "\n" for row in rows).encode())
+        files.write_lines(self.path / METRICS, rows)
         if tensorboard:
             stale = int(rows[-1]["steps"]) + 1 if rows else 0
-            self._board = summary_writer()(str(self.path / "tensorboard"), purge_step=stale)
+            events = files.subfolder(self.path, "tensorboard")
+            self._tensorboard = summary_writer()(str(events), purge_step=stale)
 
     def log(self, row: dict[str, float]) -> None:
-        with (self.path / METRICS).open("a") as file:
-            file.write(to_json(row) + "\n")
-        for name in row.keys() - {"steps"} if self._board else ():
-            self._board.add_scalar(name, row[name], row["steps"])
+        files.append_lines(self.path / METRICS, [row])
+        for name in row.keys() - {"steps"} if self._tensorboard else ():
+            self._tensorboard.add_scalar(name, row[name], row["steps"])
 
 
 def summary_writer() -> Any:

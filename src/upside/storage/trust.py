@@ -13,6 +13,8 @@ from typing import Any
 
 import platformdirs
 
+from upside.storage.files import claim_folder
+
 
 def _marker(environment: dict[str, Any]) -> Path:
     named = json.dumps([environment["reference"], environment["env_kwargs"]], sort_keys=True)
@@ -24,8 +26,7 @@ def remember(environment: dict[str, Any]) -> None:
     if not environment["reference"]:
         return
     with contextlib.suppress(OSError):  # without a home folder, the user names it again
-        _marker(environment).parent.mkdir(parents=True, exist_ok=True)
-        _marker(environment).touch()
+        claim_folder(_marker(environment))
 
 
 def is_trusted(environment: dict[str, Any]) -> bool:

@@ -12,6 +12,7 @@ from typing import Any, Self
 from upside.core.errors import UsageError
 from upside.core.options import Options, ResumeOptions, StudyOptions
 from upside.core.protocols import Algorithm, Perception
+from upside.core.secrets import redacted
 from upside.core.spec import Spec
 from upside.envs.source import Source, resolve
 from upside.evaluation.evaluator import EPISODES
@@ -19,7 +20,7 @@ from upside.evaluation.saved import describe_environment, reopening
 from upside.report.results import Study
 from upside.report.text import duration, number
 from upside.storage import trust
-from upside.storage.files import read_json, reading, write_bytes
+from upside.storage.files import read_json, reading, remove, subfolder, write_beside
 from upside.storage.folder import FAILURE, RESULT, STUDY, RunFolder
 from upside.study.executors import executor
 from upside.study.jobs import Job
@@ -153,6 +154,8 @@ def run_study(setting: Setting, listed: list[Entrant], seeds: list[int], say: Sa
             for label, name, changes in listed
             if not (run_folder(root, label, seed) / RESULT).exists()
         ]
+        for _, job in jobs:
+            subfolder(root, job.folder.relative_to(root))
         if jobs:
             _perform(setting, jobs, say)
     return read_study(out)
@@ -166,10 +169,10 @@ def _perform(setting: Setting, jobs: list[tuple[str, Job]], say: Say) -> None:
         futures = {pool.submit(job): (name, job) for name, job in jobs}
         for done, future in enumerate(as_completed(futures), 1):
             (name, job), outcome = futures[future], future.result()
-            (job.folder / FAILURE).unlink(missing_ok=True)
-            if outcome.failure:
-                write_bytes(job.folder / FAILURE, outcome.failure.encode())
-            result = f"failed: {outcome.failure}" if outcome.failure else number(outcome.score or 0)
+            remove(job.folder / FAILURE)
+            if failure := redacted(outcome.failure or "", options.env_kwargs or {}):
+                write_beside(job.folder / FAILURE, failure.encode())
+            result = f"failed: {failure}" if failure else number(outcome.score or 0)
             say(f"{done:>{len(str(len(jobs)))}}/{len(jobs)}  {name}: {result}")
 
 

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import cloudpickle
 
 from upside.core.errors import EnvironmentFault, UsageError
-from upside.storage.files import read_json, write_bytes, write_json
+from upside.storage.files import read_json, remove, write_bytes, write_json
 from upside.storage.folder import FORMER_CHECKPOINT, RESULT, RUN
 from upside.study.jobs import ONE_THREAD, Job, Outcome, perform
 from upside.task.task import cores
@@ -116,7 +116,7 @@ class Cluster:
                         read_json(job.folder / RUN) | {"environment": self._environment},
                     )
             if outcome.finished:
-                (job.folder / FORMER_CHECKPOINT).unlink(missing_ok=True)
+                remove(job.folder / FORMER_CHECKPOINT)
             if outcome.finished or outcome.failure or outcome.share >= job.pause_at:
                 return outcome
 

@@ -1,7 +1,7 @@
 """The settings that `tune` tries for each algorithm.
 
-A pair is a range that is searched on a log scale, and a list is a choice. Either widens to hold the
-starting value, and a range that then holds 0 is searched on a linear scale.
+A pair is a range that is searched on a log scale, and a list holds the values to try. Either
+widens to hold the starting value, and a range that then holds 0 is searched on a linear scale.
 """
 
 from __future__ import annotations

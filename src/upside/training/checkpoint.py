@@ -14,6 +14,7 @@ from upside.core.experience import Clock
 from upside.core.protocols import Policy
 from upside.core.reports import Tally
 from upside.storage.arrays import open_arrays, save_arrays
+from upside.storage.files import move, remove
 from upside.storage.folder import CHECKPOINT, FORMER_CHECKPOINT, RunFolder
 from upside.training.loop import Loop
 
@@ -72,7 +73,7 @@ class Checkpoints:
         self._cost = self._written - start
 
     def keep_only_latest(self) -> None:
-        self._former.unlink(missing_ok=True)
+        remove(self._former)
 
     def restore(self, loop: Loop) -> tuple[TrainerState | None, list[str]]:
         """Put the loop where the latest sound checkpoint stands. Return also what went amiss."""
@@ -94,7 +95,7 @@ class Checkpoints:
             loop.tally, loop.metrics = Tally(**plain["tally"]), plain["metrics"]
             loop.phases.update(plain["phases"])
             if failures:
-                path.replace(self._latest)  # or the next checkpoint would keep the damaged one
+                move(path, self._latest)  # or the next checkpoint would keep the damaged one
                 notes.insert(0, f"{failures[0]}, so the checkpoint before it is used.")
             return trainer_state, notes
         if failures:

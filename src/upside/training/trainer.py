@@ -22,7 +22,7 @@ from upside.core.reports import Finished, Note, Progress, Report, Started
 from upside.envs.compiled.classic import stand_in
 from upside.evaluation.evaluator import EPISODES, Evaluator
 from upside.evaluation.selection import Selector, fell_from_peak, nominate
-from upside.storage.files import write_json
+from upside.storage.files import remove, write_beside, write_json
 from upside.storage.folder import DRAWING, LAST_POLICY, POLICY, RESULT, RunFolder
 from upside.task.task import Task
 from upside.training.checkpoint import Checkpoints, TrainerState
@@ -176,7 +176,7 @@ class Trainer:
             )
             self._checkpoint()
         if steps < trainer_state.budget and not trainer_state.reached:
-            (self.folder.path / RESULT).unlink(missing_ok=True)
+            remove(self.folder.path / RESULT)
         self.folder.start_log(trainer_state.rows, self.options.tensorboard)
         return True
 
@@ -282,7 +282,7 @@ class Trainer:
             agent.folder = self.folder.path
             name_of = agent.codec.observations.field_at
             if name == POLICY and (picture := self.algorithm.draw(policy, name_of)):
-                (self.folder.path / DRAWING).write_text(picture, "utf-8")
+                write_beside(self.folder.path / DRAWING, picture.encode())
         return agent
 
     def _save_policies(self, last: Policy, steps: int) -> None:

@@ -21,7 +21,7 @@ from upside.workers.channel import Channel
 
 # A fresh interpreter: forking is unsafe once JAX runs, and `multiprocessing` would run the user's
 # script again.
-_PROGRAM = "import sys; sys.path[:] = sys.argv[3:]; from {} import main; main()"
+_PROGRAM = "import sys; sys.path[:] = sys.argv[2:]; from {} import main; main()"
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
@@ -30,10 +30,10 @@ class Worker:
         """Start `main` of a module, with these additions to its environment variables."""
         ours, theirs = socket.socketpair()
         with theirs:
-            arguments = [str(theirs.fileno()), str(os.getpid()), *map(str, sys.path)]
+            arguments = [str(theirs.fileno()), *map(str, sys.path)]
             self.process = subprocess.Popen(
                 [sys.executable, "-c", _PROGRAM.format(module), *arguments],
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE,  # for `end_with_parent`
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the trainer to handle
                 env=_ONE_THREAD | dict(os.environ) | variables,
@@ -75,7 +75,7 @@ class Worker:
             self.process.wait(patience)
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
+        self.process.communicate()
 
 
 class WorkerGroup:

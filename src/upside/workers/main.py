@@ -9,8 +9,6 @@ import pickle
 import signal
 import socket
 import sys
-import threading
-import time
 import traceback
 
 from upside.core.errors import EnvironmentFault
@@ -18,13 +16,7 @@ from upside.envs.lane import LaneGroup
 from upside.envs.probe import fingerprint
 from upside.envs.step_buffer import StepBuffer
 from upside.workers.channel import Channel
-
-
-def _follow(parent: int) -> None:
-    """End this process and its children when the trainer is gone, even in mid-step."""
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os.killpg(0, signal.SIGKILL)
+from upside.workers.lifetime import end_with_parent
 
 
 def serve(channel: Channel) -> None:
@@ -57,9 +49,9 @@ def serve(channel: Channel) -> None:
 
 def connect() -> Channel:
     """Return the channel to the process that started this one, and arrange to end with it."""
-    descriptor, parent = map(int, sys.argv[1:3])
+    end_with_parent()
+    descriptor = int(sys.argv[1])
     os.set_inheritable(descriptor, False)
-    threading.Thread(target=_follow, args=(parent,), daemon=True).start()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     return Channel(socket.socket(fileno=descriptor))
 
