@@ -16,7 +16,8 @@ from upside.core.observations import ObservationCodec
 from upside.core.protocols import Perception
 from upside.core.spec import Spec
 
-DEFAULT_LIMIT = 10_000  # episodes are cut here when nothing declares a time limit
+USUAL_LIMIT = 10_000  # sizes arrays and scales time where nothing declares a time limit
+ENDLESS = 100_000  # steps after which such an episode is cut, or ten times the longest that ended
 MASK_KEY = "action_mask"
 
 
@@ -24,18 +25,15 @@ MASK_KEY = "action_mask"
 class RewardScale:
     """Takes an offset and an extreme unit out of the rewards that values are learned from.
 
-    Every episode is charged `offset` for each of its first `span` steps, whether or not it lasts
-    that long. So all returns move by the same amount, and no policy overtakes another.
+    An offset changes which policy is best unless all episodes end alike, so training puts it back
+    as soon as two do not.
     """
 
     offset: float = 0.0
-    span: int = 0
     unit: float = 1.0
 
-    def __call__(self, reward: float, step: int, terminated: bool) -> float:
-        if step <= self.span:
-            reward -= self.offset * (1 + terminated * (self.span - step))
-        return reward / self.unit
+    def __call__(self, reward: Tensor) -> Tensor:
+        return (reward - self.offset) / self.unit
 
 
 def delayed(total: Tensor, terminated: Tensor, truncated: Tensor) -> tuple[Tensor, Tensor]:
@@ -51,13 +49,19 @@ class Codec:
     observation_space: Space[Any]  # without the dropped keys
     action_space: Space[Any]
     perception: Perception = field(default_factory=Perception)
-    limit: int = DEFAULT_LIMIT  # in the environment's own steps
+    limit: int = USUAL_LIMIT  # in the environment's own steps
     delay_rewards: bool = False
     info_metrics: tuple[str, ...] = ()
     mask_source: str | None = None
     origin: tuple[float, ...] = ()
     unit: tuple[float, ...] = ()
     rewards: RewardScale = field(default_factory=RewardScale)
+    limited: bool = True  # whether `limit` was declared or given; if not, episodes may pass it
+
+    @property
+    def cut_at(self) -> int:
+        """The step of the environment at which an episode is cut."""
+        return self.limit if self.limited else ENDLESS
 
     @cached_property
     def observations(self) -> ObservationCodec:
@@ -84,6 +88,7 @@ class Codec:
             "action_space": spaces.to_json(self.action_space),
             "perception": self.perception.values(),
             "limit": self.limit,
+            "limited": self.limited,
             "delay_rewards": self.delay_rewards,
             "figures": self.info_metrics,
             "mask_source": self.mask_source,
@@ -104,5 +109,6 @@ class Codec:
             mask_source=data["mask_source"],
             origin=tuple(data["origin"]),
             unit=tuple(data["unit"]),
-            rewards=RewardScale(**data["rewards"]),
+            rewards=RewardScale(data["rewards"]["offset"], data["rewards"]["unit"]),
+            limited=data.get("limited", data["limit"] != USUAL_LIMIT),
         )

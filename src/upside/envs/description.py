@@ -8,7 +8,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from upside.core.codec import DEFAULT_LIMIT, Codec
+from upside.core.codec import USUAL_LIMIT, Codec
 from upside.core.errors import UsageError
 from upside.core.protocols import Perception
 from upside.core.sizes import check_sizes
@@ -88,7 +88,15 @@ def describe(env: Any, perception: Perception, limit: int | None, delay_rewards:
     observations = without(_space(env, "observation_space"), seen.drop_keys)
     actions = _space(env, "action_space")
     check_sizes(observations, actions, seen)
-    limit = time_limit(env, limit) or DEFAULT_LIMIT
-    codec = Codec(observations, actions, seen, limit, delay_rewards, perception.info_metrics)
+    limit = time_limit(env, limit)
+    codec = Codec(
+        observations,
+        actions,
+        seen,
+        limit or USUAL_LIMIT,
+        delay_rewards,
+        perception.info_metrics,
+        limited=limit is not None,
+    )
     _ = codec.spec  # walks both spaces
     return codec

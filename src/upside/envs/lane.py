@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from upside.core.codec import DEFAULT_LIMIT, Codec, RewardScale, delayed
+from upside.core.codec import ENDLESS, Codec, RewardScale, delayed
 from upside.core.errors import EnvironmentFault
 from upside.core.nesting import brief
 from upside.core.observations import BadValue, as_number, not_finite
@@ -25,6 +26,15 @@ _STEPS_BETWEEN_SLOW_SEEDINGS = 10_000
 
 def env_name(env: Any) -> str:
     return type(getattr(env, "unwrapped", env)).__name__
+
+
+def close(env: Any, used: bool = True) -> None:
+    """Close an environment. A failure costs no result, and is expected of one that never ran."""
+    try:
+        env.close()
+    except Exception as error:
+        if used:
+            warnings.warn(f"{env_name(env)}.close() raised {error!r}", stacklevel=2)
 
 
 def _describe(result: Any) -> str:
@@ -82,7 +92,8 @@ class Lane:
         written = buffer.time_step.reward, buffer.time_step.elapsed, buffer.learning_reward
         self._rewards, self._elapsed, self._learning_rewards = (array.data for array in written)
         self._terminations, self._truncations = buffer.terminated.data, buffer.truncated.data
-        self._rescales, self._limit = codec.rewards != RewardScale(), codec.limit
+        self._taken, self._cuts = buffer.taken.data, buffer.cut_at.data
+        self._rescales, self._cut_at = codec.rewards != RewardScale(), codec.cut_at
         self.mask_method: Callable[[], Any] | None = None
         self.mask_source: str | None = None
         self.observation: Any = None
@@ -116,7 +127,7 @@ class Lane:
             truncated = _flag(truncated, "truncated flag")
         self._ended = terminated or truncated
         self.terminated = terminated
-        self._over = over = self._ended or self.steps >= self._limit
+        self._over = over = self._ended or self.steps >= (self._cuts[self.index] or self._cut_at)
         if info:
             self._info_metrics.add(info)
         self.look(observation, info, over)
@@ -135,7 +146,7 @@ class Lane:
         self._elapsed[index] = self._decisions
         self._rewards[index] = self._learning_rewards[index] = reward
         if self._rescales:
-            self._learning_rewards[index] = codec.rewards(reward, self._decisions, terminated)
+            self._learning_rewards[index] = codec.rewards(reward)
         if codec.info_metrics:
             buffer.time_step.info_metrics[index] = self._info_metrics.so_far(
                 codec.info_metrics, self._over
@@ -147,7 +158,10 @@ class Lane:
         buffer.running[index] = False
         for last, now in zip(arrays_of(buffer.final), arrays_of(buffer.time_step), strict=True):
             last[index] = now[index]
-        cut = not self._ended and codec.limit == DEFAULT_LIMIT
+        cut_at = self._cuts[index] or self._cut_at
+        if self._ended and not codec.limited and ENDLESS <= cut_at < 10 * self.steps:
+            buffer.cut_at[:] = 10 * self.steps
+        cut = not (self._ended or codec.limited)
         return Episode(index, self._total, self._decisions, cut, self._info_metrics.summary())
 
     def where(self, action: Any) -> str:
@@ -181,6 +195,7 @@ class EnvLane(Lane):
         """Start an episode. Seeding reloads an Atari game, so there most episodes skip it."""
         if self.env is None:
             self.env = adapted(self._make(), self.codec.perception.pool_frames)
+            self.mask_method = None
             self._seeds_slowly = hasattr(self.env.unwrapped, "ale")
             if self.env.has_wrapper_attr("action_masks"):
                 method = self.env.get_wrapper_attr("action_masks")
@@ -203,12 +218,14 @@ class EnvLane(Lane):
         """Take an action, repeating it as long as that is asked for and it stays legal."""
         try:
             self.steps += 1
+            self._taken[self.index] += 1
             over = self.absorb(self.env.step(action))
             for _ in self._repeats:
                 encoded, actions = self.buffer.action[self.index], self.codec.actions
                 if over or not actions.allows(self.sensor.mask, encoded):
                     break
                 self.steps += 1
+                self._taken[self.index] += 1
                 over = self.absorb(self.env.step(actions.members(encoded[None])[0]))
             return self.publish()
         except (Exception, SystemExit) as error:
@@ -229,8 +246,8 @@ class LaneGroup:
         """Do what the buffer asks of each lane, and return the episodes that finished."""
         buffer, rows, finished = self._buffer, self._rows, []
         actions = self._codec.actions.members(buffer.action[rows])
-        orders = buffer.running[rows].tolist(), buffer.next_seed[rows].tolist()
-        for lane, action, running, seed in zip(self.lanes, actions, *orders, strict=True):
+        requests = buffer.running[rows].tolist(), buffer.next_seed[rows].tolist()
+        for lane, action, running, seed in zip(self.lanes, actions, *requests, strict=True):
             if running:
                 if (episode := lane.step(action)) is None:
                     continue
@@ -240,7 +257,8 @@ class LaneGroup:
         return finished
 
     def close(self) -> None:
+        """Close the environments. A lane makes a new one if it is used again."""
         for lane in self.lanes:
             if lane.env is not None:
-                lane.env.close()
+                close(lane.env)
                 lane.env = None

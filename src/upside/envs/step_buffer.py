@@ -50,15 +50,16 @@ class StepBuffer:
     """
 
     def __init__(self, spec: Spec, lanes: int, memory: Any = None) -> None:
-        self.dtype, final = self._dtypes(spec, lanes)
+        self.dtype, unlogged = self._dtypes(spec, lanes)
         memory = bytearray(self.size(spec, lanes)) if memory is None else memory
         self.lanes = lanes
-        self.bytes, rest = np.split(np.frombuffer(memory, np.uint8), [self.dtype.itemsize])
+        rest, self.bytes = np.split(np.frombuffer(memory, np.uint8), [unlogged.itemsize])
         record = fields_of(self.bytes, self.dtype)
         self.time_step = time_step_of(record)
-        self.final = time_step_of(
-            fields_of(rest, final)
-        )  # each lane's last before its latest reset
+        others = fields_of(rest, unlogged)
+        self.final = time_step_of(others)  # each lane's last before its latest reset
+        self.taken = others["taken"]  # calls of the environment's `step`
+        self.cut_at = others["cut_at"]  # if not 0, takes the place of the codec's
         self.action, self.learning_reward = record["action"], record["learning_reward"]
         self.terminated, self.truncated = record["terminated"], record["truncated"]
         self.running, self.seed = record["running"], record["seed"]
@@ -70,7 +71,8 @@ class StepBuffer:
         """The arrays that lanes write to."""
         time_steps = *arrays_of(self.time_step), *arrays_of(self.final)
         flags = self.terminated, self.truncated, self.running, self.seeded
-        return [*time_steps, *flags, self.learning_reward, self.seed, self.next_seed]
+        counts = self.seed, self.next_seed, self.taken, self.cut_at
+        return [*time_steps, *flags, *counts, self.learning_reward]
 
     def clear(self) -> None:
         self.running[:], self.next_seed[:] = False, NO_SEED
@@ -88,4 +90,6 @@ class StepBuffer:
             *((name, np.int32, (lanes,)) for name in ("seed", "next_seed", "member")),
             *((name, bool, (lanes,)) for name in ("terminated", "truncated", "running", "seeded")),
         ]
-        return np.dtype(fields, align=True), np.dtype(_time_step_fields(spec, lanes), align=True)
+        counts = [(name, np.int64, (lanes,)) for name in ("taken", "cut_at")]
+        unlogged = [*counts, *_time_step_fields(spec, lanes)]
+        return np.dtype(fields, align=True), np.dtype(unlogged, align=True)

@@ -71,6 +71,9 @@ class VectorLanes:
             )
         self._has_method = self._of_copies and all(inner.call("has_wrapper_attr", "action_masks"))
         self._started = False
+        # Lanes whose episode we cut and could not reset. They idle until it really ends.
+        self._stranded = np.zeros(count, bool)
+        self._filler = np.zeros(count, bool)  # lanes whose next step only resets them
         self._rng = np.random.default_rng(0)
 
     def restart(self) -> None:
@@ -94,7 +97,7 @@ class VectorLanes:
         seeds = np.maximum(self.buffer.next_seed, 0).tolist()
         seeding = {} if _is_envpool(self._env) else {"seed": seeds if self._of_copies else seeds[0]}
         starts = self._rows(*unpack_reset(self._env.reset(**seeding)))
-        self._started = True
+        self._started, self._stranded[:], self._filler[:] = True, False, False
         for lane, start in zip(self.local, starts, strict=True):
             self._begin(lane, *start)
         return []
@@ -107,6 +110,7 @@ class VectorLanes:
             self._env.step(actions.decode(buffer.action))
         )
         ended = np.logical_or(terminated, truncated)
+        buffer.taken[~self._filler] += 1
         rows, finished = self._rows(observations, infos), []
         for lane, (observation, info) in zip(self.local, rows, strict=True):
             index = lane.index
@@ -120,21 +124,23 @@ class VectorLanes:
                 if episode := lane.publish():
                     finished.append(episode)
 
-        # An episode that we cut is reset if that can be done; if not, the next plays on from it.
+        self._stranded[[episode.lane for episode in finished]] = True
+        self._stranded &= ~ended
         resetting = ended & (self._mode is AutoresetMode.DISABLED)
         if self._mode is AutoresetMode.DISABLED or (
             self._of_copies and self._env is self._env.unwrapped
         ):
-            cut = [episode.lane for episode in finished if not ended[episode.lane]]
-            resetting[cut] = True
+            resetting, self._stranded[:] = resetting | self._stranded, False
+        if self._stranded.any() and not buffer.running.any():
+            return finished + self._reset() if (buffer.next_seed != NO_SEED).any() else finished
         if resetting.any():
             starts = self._rows(*unpack_reset(self._env.reset(options={"reset_mask": resetting})))
             rows = [
                 new if reset else old
                 for reset, new, old in zip(resetting, starts, rows, strict=True)
             ]
-        awaiting_start = ended & (self._mode is AutoresetMode.NEXT_STEP)
-        for index in np.flatnonzero(~buffer.running & ~awaiting_start).tolist():
+        self._filler = ended & (self._mode is AutoresetMode.NEXT_STEP)
+        for index in np.flatnonzero(~buffer.running & ~self._filler).tolist():
             self._begin(self.local[index], *rows[index])
         return finished
 
@@ -150,7 +156,7 @@ class VectorLanes:
 
     def _begin(self, lane: Lane, observation: Any, info: dict[str, Any]) -> None:
         seed = int(self.buffer.next_seed[lane.index])
-        if seed != NO_SEED:
+        if seed != NO_SEED and not self._stranded[lane.index]:
             self._where = f"lane {lane.index}, at the start of an episode"
             lane.begin(seed, observation, info)
             self.buffer.seeded[lane.index] = True

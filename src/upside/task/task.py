@@ -1,4 +1,4 @@
-"""An opened environment: its codec, and lanes of it on request."""
+"""An opened environment: what a probe finds out about it, and new copies of it."""
 
 from __future__ import annotations
 
@@ -6,40 +6,38 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Self
 
 import gymnasium as gym
-import psutil
 
 from upside.core.codec import Codec
 from upside.core.errors import EnvironmentFault, UsageError
 from upside.core.options import EnvOptions
 from upside.core.protocols import Env, Perception
 from upside.core.spaces import lies_within
-from upside.envs.copies import Borrowed, copies_faithfully
 from upside.envs.description import describe, is_compiled
-from upside.envs.lane import env_name
+from upside.envs.lane import close, env_name
 from upside.envs.pool import Lanes, Pool
-from upside.envs.probe import Cost, Probe
+from upside.envs.random_play import Borrowed, GlobalGenerators, unscaled
 from upside.envs.source import PortableId, Source
 from upside.envs.vector import VectorLanes, is_vector, lane_count
-from upside.workers.cluster import Actors, RemotePool
-from upside.workers.group import WorkerGroup
-
-_ROUND_TRIP = 60e-6  # seconds that a worker adds to each vector step
-_WORTH_STARTING = 0.5  # seconds of stepping
-_MOST_WAITING_PROCESSES = 16
-
-
-def cores() -> int:
-    process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+from upside.inspection.contents import Contents
+from upside.inspection.variables import Variables
+from upside.task.accounts import Accounts, Counted
+from upside.task.identity import Identity, behaviour_of, code_of
+from upside.task.probe import Cost, Probe, Traits
+from upside.task.scales import calibrated
+from upside.workers.parcel import Parcel
 
 
 class Task(contextlib.AbstractContextManager):
-    """Owns every environment and process that it makes, and closes them."""
+    """Owns every environment that it makes, and closes them.
+
+    Opening one reads the spaces. `probe` then settles the codec, the traits and the identity.
+    """
+
+    identity: Identity
 
     def __init__(
         self,
@@ -48,92 +46,53 @@ class Task(contextlib.AbstractContextManager):
         options: EnvOptions,
         delay_rewards: bool = False,
     ) -> None:
-        self.source, self._options = source, options
+        self.source, self.options = source, options
+        self.traits, self.cost, self.accounts = Traits(), Cost(0.0, 0.0, 0.0), Accounts()
         self.compiled: Env | None = None  # set where the user's environment is a compiled one
-        self.fixed_lanes: int | None = None  # set where we cannot make copies
-        self.cost = Cost(0.0, 0.0, 0.0)
+        self.vector: Any = None  # and where it is a vector environment
+        self.fixed_lanes: int | None = None  # set where copies cannot run side by side
         self.notes: list[str] = []
-        self._vector: Any = None
-        self._registration: PortableId | None = None
-        self._group: WorkerGroup | None = None
-        self._actors: Actors | None = None
-        self._closing = contextlib.ExitStack()
-        with self._closing:
-            env = source.make() if source.make else source.instance
+        self.closing = contextlib.ExitStack()
+        self._open_lanes: list[Lanes] = []
+        self._root = source.factory.function if source.factory else type(source.instance)
+        self._variables = Variables()
+        self._variables.follow([self._root, source.factory and source.factory.kwargs])
+        self._first = env = source.make() if source.make else source.instance
+        self._owns_first, self._pristine = bool(source.make), None
+        with self.closing:
+            self.closing.callback(source.factory.restore if source.factory else lambda: None)
+            self.closing.callback(self._close_first)
             self.codec = describe(env, perception, options.max_episode_steps, delay_rewards)
+            self._variables.follow(env, type(getattr(env, "unwrapped", env)).__module__)
             self.make = self._maker(env)
-            self._closing = self._closing.pop_all()
+            self.closing = self.closing.pop_all()
 
     def _maker(self, env: Any) -> Callable[[], Any]:
-        """Return a function that makes an environment for one lane."""
+        """Return a function that makes an environment for one lane, until the probe knows better."""
+        self._registration = None
         if is_vector(env):
             if self.codec.perception.action_repeat > 1:
                 raise UsageError("action_repeat needs separate copies, not a vector environment")
-            self._vector, self.fixed_lanes = env, lane_count(env)
-            if self.source.make:
-                self._closing.callback(env.close)
-            return lambda: env
-        if is_compiled(env):
+            self.vector, self.fixed_lanes = env, lane_count(env)
+        elif is_compiled(env):
             from upside.envs.compiled.adapter import AsGymnasium  # loads JAX
 
-            self.compiled = env
+            self.compiled, self._owns_first = env, False
             return functools.partial(AsGymnasium, env)
+        elif type(env.unwrapped).__module__ == "upside.envs.compiled.adapter" and self.source.id:
+            self.compiled = env.unwrapped.compiled
         # A worker learns the ids of a file or module by importing it, and others only from us.
-        if env.spec and env.spec.id in gym.registry and ":" not in (self.source.reference or ""):
-            self._registration = PortableId(env.spec.id)
-        if self.source.id:
-            if type(env.unwrapped).__module__ == "upside.envs.compiled.adapter":
-                self.compiled = env.unwrapped.compiled
-            env.close()
-        elif self.source.make:
-            try:
-                other = self.source.make()
-            except EnvironmentFault as error:
-                self._closing.callback(env.close)
-                return self._alone(env, f"Only one copy runs, since for a second, {error}")
-            if other.unwrapped is env.unwrapped:  # such as `lambda: env`
-                return self._copier(env)
-            env.close()
-            other.close()
-        return self.source.make or self._copier(env)
+        known = gym.registry.keys() & {self.source.id, getattr(getattr(env, "spec", None), "id", "")}
+        if known and ":" not in (self.source.reference or ""):
+            self._registration = PortableId(known.pop())
+        if self.source.make and self.source.factory and self.source.factory.holds(env):
+            self._owns_first = False  # such as `lambda: env`
+        return self.source.make if self.source.make and self._owns_first else lambda: Borrowed(env)
 
-    def _copier(self, env: gym.Env[Any, Any]) -> Callable[[], Any]:
-        """Copy an instance for each lane if copies are faithful, and otherwise use it alone."""
-        if copies_faithfully(env, self.codec):
-            return functools.partial(copy.deepcopy, env)
-        return self._alone(
-            env,
-            f"This instance of {env_name(env)} cannot be copied faithfully, so it runs alone. "
-            "Give a function that makes one, and many copies will run side by side.",
-        )
-
-    def _alone(self, env: gym.Env[Any, Any], why: str) -> Callable[[], Any]:
-        self.fixed_lanes = 1
-        self.notes.append(why)
-        return functools.partial(Borrowed, env)
-
-    def measure(self) -> None:
-        """Find what a step of a Python environment costs."""
-        if self.compiled is None:
-            with contextlib.closing(self._probe()) as probe:
-                self.cost = probe.cost()
-
-    @contextlib.contextmanager
-    def calibrating(self) -> Iterator[None]:
-        """Measure on entering, and on leaving fit the codec to the environment's scales.
-
-        Workers that are hired in between start up while the probe goes on.
-        """
-        if self.compiled is not None:
-            yield
-            return
-        with contextlib.closing(self._probe()) as probe:
-            self.cost = probe.cost()
-            yield
-            self.codec, self.cost = probe.calibrated(), probe.cost()
-
-    def _probe(self) -> Probe:
-        return Probe(functools.partial(self._open, 1), self.codec)
+    def _close_first(self) -> None:
+        if self._owns_first and self._first is not None:
+            close(self._first, used=False)
+        self._first = None
 
     def adopt(self, codec: Codec) -> None:
         """Perceive the environment as a trained policy does, if their spaces agree."""
@@ -148,58 +107,137 @@ class Task(contextlib.AbstractContextManager):
                     f"the agent was trained with the {kind} space {theirs}, "
                     f"but {self.source.name} has {own}"
                 )
-        self.codec = dataclasses.replace(codec, limit=ours.limit)
+        self.codec = dataclasses.replace(codec, limit=ours.limit, limited=ours.limited)
+
+    def probe(self, steps: int, plain: bool = False) -> Codec:
+        """Play at random to learn the traits. Return the codec with the scales that were seen.
+
+        A `plain` environment is known to have no traits.
+        """
+        as_it_is = dataclasses.replace(self.codec, delay_rewards=False, info_metrics=())
+        self.probed_codec = as_it_is
+        self._probe = probe = Probe(as_it_is, steps, self.accounts, self._shared_state)
+        with self.accounts.spending("probing"):
+            if self.vector is not None:
+                self.traits = self._probe_vector(probe, as_it_is)
+            elif self.compiled or plain:
+                with contextlib.closing(Pool(1, unscaled(as_it_is), self.make)) as lanes:
+                    probe.record(self.accounts.watch(lanes))
+            else:
+                self.traits = self._probe_copies(probe)
+        self.cost, fixed = Cost.of(probe.main), self.traits.seeded and self.traits.repeatable
+        code = code_of(self._root, self._variables, probe.changing)
+        self.identity = Identity(code, behaviour_of(probe.main) if fixed else None)
+        self._generators = GlobalGenerators.now()
+        return calibrated(self.codec, probe.main)
+
+    def _probe_vector(self, probe: Probe, codec: Codec) -> Traits:
+        copies = getattr(getattr(self.vector, "unwrapped", None), "envs", ())
+        if len(copies) > 1 and isinstance(self.vector.unwrapped, gym.vector.SyncVectorEnv):
+            inner = describe(copies[0], Perception(drop_keys=codec.perception.drop_keys), None, False)
+            if Probe(inner, 0, self.accounts, dict).disturb_each_other(*copies[:2]):
+                raise UsageError(
+                    f"the copies of {env_name(copies[0])} in this vector environment disturb each "
+                    "other. Give a function that makes one, and each will get its own process."
+                )
+        return probe.vector_traits(self.accounts.watch(VectorLanes(self.vector, unscaled(codec))))
+
+    def _probe_copies(self, probe: Probe) -> Traits:
+        if not self._owns_first:
+            original = self._first
+            with contextlib.suppress(Exception):
+                self._pristine = copy.deepcopy(original)
+            if self._pristine is None or not probe.copies_faithfully(original, self._pristine):
+                self._pristine = None
+                self.run_alone(
+                    f"This instance of {env_name(original)} cannot be copied faithfully, so it runs "
+                    "alone. Give a function that makes one, and many copies will run side by side."
+                )
+                return probe.traits(original, None)
+            self.make = functools.partial(copy.deepcopy, self._pristine)
+            self._first, self._owns_first = self.make(), True
+        try:
+            traits = probe.traits(self._first, self.make)
+        finally:
+            self._first = probe.env
+        if traits.exclusive:
+            self.run_alone(f"Only one copy of {self.source.name} can run at a time.")
+        if not (traits.exclusive and not traits.in_order or traits.one_of_a_kind):
+            close(self._first)
+            if not traits.exclusive or self._can_be_made_again():
+                self._first = None
+        elif traits.exclusive:
+            self.make = functools.partial(Borrowed, self._first)
+        return traits
+
+    def _can_be_made_again(self) -> bool:
+        try:
+            close(self.make(), used=False)
+        except EnvironmentFault:
+            self.make = functools.partial(Borrowed, self._first)
+            return False
+        return True
+
+    def _shared_state(self) -> dict[str, Any]:
+        factory = self.source.factory
+        held = Contents(factory and [factory.function, factory.kwargs], "argument", opaque=(gym.Env,))
+        return self._variables.snapshot() | held.values
+
+    def run_alone(self, why: str) -> None:
+        self.fixed_lanes = 1
+        self.notes.append(why)
+
+    def audit(self, used: Lanes) -> bool:
+        """Whether lanes that have been played on still match the reference. If not, note it."""
+        if self.traits.in_order or self.compiled or self.vector is not None or not used.local:
+            return True
+        drawn = GlobalGenerators.now().differing(self._generators) - self._probe.main.used_in_reset
+        with self.accounts.spending("probing"):
+            memory = (*self._probe.drift(used.local[0].env), *sorted(drawn))  # type: ignore[attr-defined]
+        self.traits = dataclasses.replace(self.traits, memory=memory)
+        return not memory
+
+    def parcel(self) -> Parcel:
+        """Pack the environment for another process, or refuse if that would be another one."""
+        source, options = self.source, self.options
+        if self._pristine is not None:
+            env, options = self._pristine, options.replace(env_kwargs=None)
+        elif source.factory:
+            source.factory.restore()
+            env = source.reference or source.given
+        elif self.compiled or self.vector is not None:
+            env = source.reference or source.instance
+        elif source.reference:
+            env = source.reference
+        else:
+            raise UsageError("this instance cannot be copied. Give a function that makes one")
+        return Parcel.of(env, options, self._registration, self._variables.originals)
 
     @property
-    def is_vector(self) -> bool:
-        return self._vector is not None
+    def side_play(self) -> list[int] | None:
+        """The checksums that a new instance must reproduce, if one can."""
+        return self._probe.side.checksums if self.traits.repeatable else None
 
-    def hire(self, lanes: int, steps: int) -> int:
-        """Start the workers that pay for about this many steps, and say how many."""
-        count, (wall, processor, _) = self._options.workers, self.cost
-        mostly_waits = wall > 1e-3 and processor < wall / 3
-        if address := getattr(self._options, "ray", None):
-            if self.fixed_lanes or not self.source.make:
-                raise UsageError(
-                    "lanes on a Ray cluster need an id, a class or a function that makes copies"
-                )
-            self._actors = Actors(
-                address,
-                self.source.reference or self.source.factory,
-                self._options,
-                lanes,
-                mostly_waits,
-            )
-            self._closing.callback(self._actors.close)
-            return len(self._actors.steppers)
-        if self.fixed_lanes or self.compiled or os.name != "posix":
-            return 0
-        if count is None:
-            count = (_MOST_WAITING_PROCESSES if mostly_waits else cores()) - 1
-            count = min(count, int(wall * lanes / (2 * _ROUND_TRIP)))
-            count *= wall * steps > _WORTH_STARTING
-        self._group = WorkerGroup(min(count, lanes - 1), self.make, self._registration)
-        self._closing.callback(self._group.close)
-        return len(self._group)
-
-    def lanes(self, count: int) -> Lanes:
-        """Open lanes: `count` of them, or the number that the environment fixes."""
-        lanes = self._open(count, self.codec)
-        self._closing.callback(lanes.close)
-        if self._group is not None and self._group.refusal:
-            self.notes.append(f"One process steps {self.source.name}: {self._group.refusal}.")
-            self._group = None
+    def opened(self, lanes: Counted) -> Counted:
+        """Count the steps of some lanes, and close them with the task."""
+        self._open_lanes.append(self.accounts.watch(lanes))
+        self.closing.callback(lanes.close)
         return lanes
 
-    def _open(self, count: int, codec: Codec) -> Lanes:
-        if self._vector is not None:
-            return VectorLanes(self._vector, codec)
-        if self._actors:
-            return RemotePool(count, codec, self._actors)
-        return Pool(self.fixed_lanes or count, codec, self.make, self._group)
+    def single(self, codec: Codec | None = None) -> Pool:
+        """Open one lane in this process. Once closed, it makes a new instance if there can be any."""
+        if self.vector is not None:
+            raise UsageError("this needs a single environment, not a vector environment")
+        if self._first is not None and self._owns_first:  # it has not run, or is one of a kind
+            make = functools.partial(Borrowed, self._first)
+        else:
+            make = self.make
+        for lanes in self._open_lanes if self.fixed_lanes else ():
+            lanes.close()
+        return self.opened(Pool(1, codec or self.codec, make))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *failure: Any) -> None:
-        self._closing.close()
+        self.closing.close()

@@ -20,6 +20,7 @@ class Channel:
 
     def __init__(self, end: socket.socket, peer_alive: Callable[[], bool] = lambda: True) -> None:
         self.socket, self._peer_alive = end, peer_alive
+        self.spins = True  # which only takes time from others where processes outnumber cores
         self._poller = select.poll()
         self._poller.register(end, select.POLLIN)
 
@@ -29,7 +30,7 @@ class Channel:
 
     def receive(self) -> Any:
         """Return the next message, or raise EOFError once the other side is gone."""
-        deadline = time.perf_counter() + _SPIN_SECONDS
+        deadline = time.perf_counter() + _SPIN_SECONDS * self.spins
         while not self._poller.poll(0):
             if time.perf_counter() < deadline:
                 os.sched_yield()
@@ -39,10 +40,10 @@ class Channel:
         rest = 8 + int.from_bytes(frame[:8], "little") - _FRAME
         return pickle.loads(frame[8:] + self._read(rest))
 
-    def _read(self, size: int) -> bytes:
-        data = b""
+    def _read(self, size: int) -> bytearray:
+        data = bytearray()
         while len(data) < size:
-            if not (more := self.socket.recv(size - len(data))):
+            if not (more := self.socket.recv(min(size - len(data), 2**20))):
                 raise EOFError
             data += more
         return data

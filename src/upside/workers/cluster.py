@@ -1,31 +1,26 @@
-"""Sending an environment to a Ray cluster, and stepping lanes there."""
+"""Stepping lanes on a Ray cluster."""
 
 from __future__ import annotations
 
-import hashlib
+import functools
 import itertools
 import logging
 import os
 import pickle
-import sys
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import cloudpickle
 import numpy as np
 
 from upside.core.codec import Codec
 from upside.core.errors import EnvironmentFault, UsageError, import_extra
-from upside.core.options import EnvOptions
 from upside.core.reports import Episode
 from upside.envs.lane import Lane, LaneGroup
-from upside.envs.pool import shares
-from upside.envs.source import load_module, resolve, split
 from upside.envs.step_buffer import StepBuffer
+from upside.workers.group import shares
+from upside.workers.parcel import Parcel, remove_unpacked
 
-_ORDERS = ("action", "running", "next_seed")
+_REQUESTS = ("action", "running", "next_seed", "taken", "cut_at")
 
 
 def connect_to_ray(address: str) -> Any:
@@ -44,85 +39,28 @@ def connect_to_ray(address: str) -> Any:
     return ray
 
 
-class Parcel(NamedTuple):
-    """An environment, with the source of the user's own modules that it is made from."""
-
-    env: bytes
-    files: dict[str, bytes]
-    in_file: bool  # whether `env` is "file.py:Name", relative to the files
-
-    @classmethod
-    def of(cls, env: Any) -> Parcel:
-        place, name = split(env) if isinstance(env, str) else ("", "")
-        own = (
-            load_module(place)
-            if place
-            else sys.modules.get(getattr(getattr(env, "func", env), "__module__", ""))
-        )
-        in_file = place.endswith(".py")
-        root = Path(place).parent if in_file else Path.cwd()
-        if own and getattr(own, "__file__", None) and "." not in own.__name__ and not in_file:
-            root = Path(str(own.__file__)).resolve().parent
-        files = {os.path.basename(place): Path(place).read_bytes()} if in_file else {}
-        for module_name, module in list(sys.modules.items()):
-            path = (
-                Path(vars(module).get("__file__") or "/")
-                if hasattr(module, "__dict__")
-                else Path("/")
-            )
-            stem = root.joinpath(*module_name.split("."))
-            ours = module_name.partition(".")[0] == "upside" or "site-packages" in path.parts
-            if not ours and path in (stem.with_suffix(".py"), stem / "__init__.py"):
-                files[str(path.relative_to(root))] = path.read_bytes()
-        return cls(
-            cloudpickle.dumps(f"{os.path.basename(place)}:{name}" if in_file else env),
-            files,
-            in_file,
-        )
-
-    def unpack(self) -> Any:
-        """Write the files where this process can import them, and return the environment."""
-        digest = hashlib.sha256(pickle.dumps(self.files)).hexdigest()
-        if digest not in _unpacked:
-            _unpacked[digest] = tempfile.TemporaryDirectory(prefix="upside-")
-            for name, source in self.files.items():
-                path = Path(_unpacked[digest].name, name)
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(source)
-            sys.path.insert(0, _unpacked[digest].name)
-        env = pickle.loads(self.env)
-        return os.path.join(_unpacked[digest].name, env) if self.in_file else env
-
-
-_unpacked: dict[str, tempfile.TemporaryDirectory[str]] = {}
-
-
 class _Stepper:
     """The actor. It keeps a whole buffer for each pool, and steps its own rows of it."""
 
-    def __init__(self, parcel: Parcel, options: EnvOptions) -> None:
-        self._parcel, self._options = parcel, options
+    def __init__(self, parcel: Parcel) -> None:
+        self._make = functools.cache(parcel.maker)
         self._groups: dict[int, tuple[StepBuffer, LaneGroup, slice]] = {}
 
     def ready(self) -> None:
         """Answer, to show that this process lives."""
 
     def open(self, number: int, codec: Codec, lanes: int, rows: range) -> None:
-        make, buffer = (
-            resolve(self._parcel.unpack(), self._options).make,
-            StepBuffer(codec.spec, lanes),
-        )
-        assert make is not None
+        make, buffer = self._make(), StepBuffer(codec.spec, lanes)
         self._groups[number] = (
             buffer,
             LaneGroup(rows, codec, buffer, make),
             slice(rows.start, rows.stop),
         )
 
-    def advance(self, number: int, orders: bytes) -> bytes:
+    def advance(self, number: int, requests: bytes) -> bytes:
         """Plain bytes go both ways, since Ray takes longer over each array than a step may."""
         buffer, group, rows = self._groups[number]
-        for name, values in zip(_ORDERS, pickle.loads(orders), strict=True):
+        for name, values in zip(_REQUESTS, pickle.loads(requests), strict=True):
             getattr(buffer, name)[rows] = values
         try:
             finished = group.advance()
@@ -133,35 +71,29 @@ class _Stepper:
     def close(self) -> None:
         for _, group, _ in self._groups.values():
             group.close()
-        while _unpacked:
-            _unpacked.popitem()[1].cleanup()
+        remove_unpacked()
 
 
 class Actors:
     """Processes spread over a cluster, which step the lanes of one run."""
 
-    def __init__(
-        self, address: str, env: Any, options: EnvOptions, lanes: int, mostly_waits: bool
-    ) -> None:
-        self.ray, parcel = connect_to_ray(address), Parcel.of(env)
-        paying = lanes if mostly_waits else int(self.ray.cluster_resources().get("CPU", 1))
-        opening = EnvOptions(
-            env_kwargs=options.env_kwargs, max_episode_steps=options.max_episode_steps
-        )
+    def __init__(self, address: str, parcel: Parcel, lanes: int, count: int | None) -> None:
+        """Start `count` of them, or one for each of the cluster's cores."""
+        self.ray = connect_to_ray(address)
         actor = self.ray.remote(num_cpus=0, scheduling_strategy="SPREAD", enable_task_events=False)(
             _Stepper
         )
-        count = max(min(options.workers or paying, lanes), 1)
+        count = max(min(count or int(self.ray.cluster_resources().get("CPU", 1)), lanes), 1)
 
         def living(stepper: Any) -> Any:
             """Ray goes on placing actors on a dead node until it misses its heartbeats."""
             try:
                 self.ray.get(stepper.ready.remote())
             except self.ray.exceptions.RayActorError:
-                return actor.remote(parcel, opening)
+                return actor.remote(parcel)
             return stepper
 
-        self.steppers = list(map(living, [actor.remote(parcel, opening) for _ in range(count)]))
+        self.steppers = list(map(living, [actor.remote(parcel) for _ in range(count)]))
         self.pools = itertools.count()
 
     def results(self, pending: list[Any]) -> list[Any]:
@@ -209,7 +141,7 @@ class RemotePool:
         pending = [
             stepper.advance.remote(
                 self._number,
-                pickle.dumps([getattr(buffer, name)[rows].tolist() for name in _ORDERS]),
+                pickle.dumps([getattr(buffer, name)[rows].tolist() for name in _REQUESTS]),
             )
             for stepper, rows in self._shares
         ]

@@ -1,128 +1,106 @@
-"""Starting, watching and ending worker processes."""
+"""Worker processes that step lanes, once they have shown that they step the same environment."""
 
 from __future__ import annotations
 
-import contextlib
-import os
-import signal
-import socket
-import subprocess
-import sys
-from collections.abc import Callable
+import itertools
+import mmap
+import tempfile
+from collections.abc import Callable, Sequence
 from typing import Any
-
-import cloudpickle
 
 from upside.core.codec import Codec
 from upside.core.errors import EnvironmentFault
-from upside.envs.probe import fingerprint
-from upside.envs.source import PortableId
-from upside.workers.channel import Channel
+from upside.core.machine import cores
+from upside.core.reports import Episode
+from upside.envs.lane import LaneGroup
+from upside.envs.random_play import MAIN, SIDE, SIDE_STEPS
+from upside.envs.step_buffer import StepBuffer
+from upside.workers.main import Replay
+from upside.workers.parcel import Parcel
+from upside.workers.process import Worker
 
-# A fresh interpreter: forking is unsafe once JAX runs, and `multiprocessing` would run the user's
-# script again.
-_PROGRAM = "import sys; sys.path[:] = sys.argv[2:]; from {} import main; main()"
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
-
-class Worker:
-    def __init__(self, module: str, variables: dict[str, str]) -> None:
-        """Start `main` of a module, with these additions to its environment variables."""
-        ours, theirs = socket.socketpair()
-        with theirs:
-            arguments = [str(theirs.fileno()), *map(str, sys.path)]
-            self.process = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM.format(module), *arguments],
-                stdin=subprocess.PIPE,  # for `end_with_parent`
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is for the trainer to handle
-                env=_ONE_THREAD | dict(os.environ) | variables,
-            )
-        self._channel = Channel(ours, lambda: self.process.poll() is None)
-
-    def send(self, message: Any, descriptor: int | None = None) -> None:
-        with contextlib.suppress(ConnectionError):  # `receive` reports the death
-            self._channel.send(message)
-            if descriptor is not None:
-                socket.send_fds(self._channel.socket, [b"."], [descriptor])
-
-    def receive(self) -> Any:
-        try:
-            reply = self._channel.receive()
-        except (EOFError, ConnectionError):
-            code = self.process.wait()
-            how = (
-                f"was killed by {signal.Signals(-code).name}"
-                if code < 0
-                else f"exited with code {code}"
-            )
-            raise EnvironmentFault(
-                f"a worker process that was stepping the environment died: it {how}."
-            ) from None
-        if isinstance(reply, EnvironmentFault):
-            raise reply
-        return reply
-
-    def hang_up(self) -> None:
-        self._channel.socket.close()
-
-    def interrupt(self) -> None:
-        self.process.send_signal(signal.SIGINT)
-
-    def wait(self, patience: float) -> None:
-        """Give the worker time to end, then end whatever is left of its process group."""
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(patience)
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.communicate()
+def shares(lanes: int, processes: int) -> list[range]:
+    """Split lanes between processes as evenly as can be."""
+    edges = [lanes * share // processes for share in range(processes + 1)]
+    return list(itertools.starmap(range, itertools.pairwise(edges)))
 
 
 class WorkerGroup:
-    """Workers that are used only if they can build the same environment as this process does."""
+    def __init__(self, count: int, parcel: Parcel) -> None:
+        self.workers = [
+            Worker("upside.workers.main", {"JAX_PLATFORMS": "cpu"}) for _ in range(count)
+        ]
+        self.pools = itertools.count()
+        self.steps_taken = 0  # in the check
+        self._parcel, self._started = parcel, False
 
-    def __init__(
-        self, count: int, make: Callable[[], Any], registration: PortableId | None
-    ) -> None:
-        self._make = make
-        self._workers: list[Worker] = []
-        self._checked = False
-        self.refusal: str | None = None  # why no workers are used after all
-        self.buffers = 0
-        if count:
-            try:
-                self._job = cloudpickle.dumps((make, registration))
-            except Exception as error:
-                self.refusal = f"it cannot be sent to another process ({error})"
-            else:
-                self._workers = [
-                    Worker("upside.workers.main", {"JAX_PLATFORMS": "cpu"}) for _ in range(count)
-                ]
+    def check(self, probed: Codec, codec: Codec, side: Sequence[int] | None, in_company: bool) -> str | None:
+        """Wait for the workers, and return any reason not to use them.
 
-    def __len__(self) -> int:
-        return len(self._workers)
+        The first repeats the probe's side play, whose checksums are given if it can be repeated.
+        With `in_company` the second plays something else between its steps. `probed` is the codec
+        of that play, and `codec` that of the lanes.
+        """
+        self._started, spins = True, len(self.workers) < cores()
+        for worker in self.workers:
+            worker.channel.spins = spins
+            worker.send((self._parcel, probed, codec, spins))
+        try:
+            self._ask([Replay(SIDE, 0), *[Replay(MAIN, 0)] * (len(self.workers) - 1)])
+            for steps in range(1, SIDE_STEPS + 1):
+                played, *_ = self._ask([Replay(SIDE, steps), *[Replay(MAIN, steps)] * in_company])
+            self.steps_taken = sum(self._ask([Replay(MAIN, None)] * len(self.workers)))
+        except EnvironmentFault as error:
+            return f"it fails in another process ({error})"
+        return None if side in (None, played) else "it behaves differently in another process"
 
-    def ready(self, codec: Codec) -> list[Worker]:
-        """Wait for the workers to start, and return them."""
-        if self._workers and not self._checked:
-            self._checked = True
-            for worker in self._workers:
-                worker.send((self._job, cloudpickle.dumps(codec)))
-            ours = fingerprint(self._make, codec)
-            try:
-                differs = any(worker.receive() != ours for worker in self._workers)
-            except EnvironmentFault as error:
-                self.refusal = f"it fails in another process ({error})"
-            else:
-                if differs and fingerprint(self._make, codec) == ours:
-                    self.refusal = "it behaves differently in another process"
-            if self.refusal:
-                self.close()
-        return self._workers
+    def _ask(self, messages: Sequence[Any]) -> list[Any]:
+        asked = list(zip(self.workers, messages, strict=False))
+        for worker, message in asked:
+            worker.send(message)
+        return [worker.receive() for worker, _ in asked]
 
     def close(self) -> None:
         """Let the workers close their environments, all at once, and then end what is left."""
-        for worker in self._workers:
+        for worker in self.workers:
             worker.hang_up()
-        while self._workers:
-            self._workers.pop().wait(patience=2.0 * self._checked)
+        while self.workers:
+            self.workers.pop().wait(patience=2.0 * self._started)
+
+
+class WorkerPool:
+    """Each process steps a share of the lanes. Which one does has no effect on the results."""
+
+    independent = True
+
+    def __init__(
+        self, lanes: int, codec: Codec, group: WorkerGroup, make: Callable[[], Any] | None
+    ) -> None:
+        """With `make`, this process takes a share too."""
+        self._workers, self._number = group.workers, next(group.pools)
+        theirs = shares(lanes, len(self._workers) + bool(make))
+        ours = theirs.pop(0) if make else range(0)
+        # The file has no name, so nothing is left behind however the run ends.
+        with tempfile.TemporaryFile() as file:
+            file.truncate(StepBuffer.size(codec.spec, lanes))
+            self.buffer = StepBuffer(codec.spec, lanes, mmap.mmap(file.fileno(), 0))
+            for worker, rows in zip(self._workers, theirs, strict=True):
+                worker.send((lanes, rows), file.fileno())
+        self._group = make and LaneGroup(ours, codec, self.buffer, make)
+        self.local = self._group.lanes if self._group else []
+
+    def restart(self) -> None:
+        self.buffer.clear()
+
+    def advance(self) -> list[Episode]:
+        for worker in self._workers:
+            worker.send(self._number)
+        finished = self._group.advance() if self._group else []
+        for worker in self._workers:
+            finished += worker.receive()
+        return finished
+
+    def close(self) -> None:
+        if self._group:
+            self._group.close()

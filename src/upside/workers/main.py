@@ -5,30 +5,45 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
-import pickle
 import signal
 import socket
 import sys
 import traceback
+from typing import NamedTuple
 
-from upside.core.errors import EnvironmentFault
+from upside.core.errors import EnvironmentFault, UpsideError
 from upside.envs.lane import LaneGroup
-from upside.envs.probe import fingerprint
+from upside.envs.pool import Pool
+from upside.envs.random_play import RandomPlay, unscaled
 from upside.envs.step_buffer import StepBuffer
 from upside.workers.channel import Channel
 from upside.workers.lifetime import end_with_parent
 
 
+class Replay(NamedTuple):
+    """Asks for a play of the probe's, up to a step. With no steps it ends that play."""
+
+    first: int
+    steps: int | None
+
+
 def serve(channel: Channel) -> None:
     """Answer each message with a result or an `EnvironmentFault`, until the channel closes."""
     groups: list[LaneGroup] = []
+    play: RandomPlay | None = None
     try:
-        (make, _), codec = map(pickle.loads, channel.receive())  # the second is a `PortableId`
-        channel.send(fingerprint(make, codec))
+        parcel, probed, codec, channel.spins = channel.receive()
+        make = parcel.maker()
         while True:
             match channel.receive():
                 case int(number):
                     channel.send(groups[number].advance())
+                case Replay(first, int(steps)):
+                    play = play or RandomPlay(Pool(1, unscaled(probed), make), first)
+                    channel.send(play.run(steps).checksums)
+                case Replay() if play:
+                    play.lanes.close()
+                    channel.send(int(play.lanes.buffer.taken.sum()))
                 case lanes, rows:
                     _, (descriptor,), _, _ = socket.recv_fds(channel.socket, 1, 1)
                     buffer = StepBuffer(codec.spec, lanes, mmap.mmap(descriptor, 0))
@@ -36,7 +51,7 @@ def serve(channel: Channel) -> None:
     except (EOFError, ConnectionError):
         pass
     except Exception as error:
-        ours = isinstance(error, EnvironmentFault)
+        ours = isinstance(error, UpsideError)
         failure = EnvironmentFault(str(error) if ours else f"a worker raised {error!r}")
         if cause := error.__cause__ if ours else error:
             failure.add_note("".join(traceback.format_exception(cause)).rstrip())
