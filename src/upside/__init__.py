@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from upside.core.errors import EnvironmentFault as EnvironmentFault
     from upside.core.errors import OutOfRange as OutOfRange
     from upside.core.errors import UpsideError as UpsideError
+    from upside.core.errors import UpsideWarning as UpsideWarning
     from upside.core.errors import UsageError as UsageError
     from upside.core.options import EvaluationOptions as EvaluationOptions
     from upside.core.options import Options as Options
@@ -55,7 +56,7 @@ _MODULES = {
     "api": ["evaluate", "export", "record", "resume", "sweep", "train", "watch"],
     "studies": ["compare", "resume_study", "tune", "write_report"],
     "core.commands": ["Command"],
-    "core.errors": ["EnvironmentFault", "OutOfRange", "UpsideError", "UsageError"],
+    "core.errors": ["EnvironmentFault", "OutOfRange", "UpsideError", "UpsideWarning", "UsageError"],
     "core.options": ["EvaluationOptions", "Options"],
     "core.protocols": ["Env", "Outcome"],
     "core.reports": ["Evaluation", "Sweep"],

@@ -29,15 +29,28 @@ from upside.storage.arrays import open_arrays, save_arrays
 from upside.storage.folder import POLICY, RunFolder, is_study
 
 
-def settings_to_json(algorithm: Algorithm[Any]) -> dict[str, Any]:
-    """Return the settings, with a custom encoder's name in place of its code."""
-    values = algorithm.values()
-    return {
-        k: getattr(v, "__name__", type(v).__name__) if callable(v) else v for k, v in values.items()
+def algorithm_to_json(algorithm: Algorithm[Any]) -> dict[str, Any]:
+    """Describe an algorithm. Code of the user's own, a class or an encoder, is only named."""
+    settings = {
+        name: getattr(value, "__name__", type(value).__name__) if callable(value) else value
+        for name, value in algorithm.values().items()
     }
+    own = {"class": type(algorithm).__name__} if algorithms.is_own(type(algorithm)) else {}
+    return {"algorithm": algorithm.name, **own, "settings": settings}
 
 
-def algorithm_from_json(name: str, settings: dict[str, Any], encoder: Any) -> Algorithm[Any]:
+def algorithm_from_json(data: dict[str, Any], encoder: Any, kind: Any) -> Algorithm[Any]:
+    """Invert `algorithm_to_json`, given the encoder and the class if they are the user's own."""
+    settings, own = data["settings"], data.get("class")
+    if own and kind is None:
+        raise UsageError(
+            f"this policy has its own algorithm, {own}, and files hold no code. "
+            f"Give it again: algorithm={own} in Python, or --algo file.py:{own}."
+        )
+    kind = kind or algorithms.named(data["algorithm"])
+    if getattr(kind, "name", None) != data["algorithm"] or own not in (None, kind.__name__):
+        given = getattr(kind, "__name__", kind)
+        raise UsageError(f"this policy was trained by {own or data['algorithm']}, not by {given}")
     if settings.get("encoder"):
         if encoder is None:
             raise UsageError(
@@ -45,7 +58,7 @@ def algorithm_from_json(name: str, settings: dict[str, Any], encoder: Any) -> Al
                 "Give it again: encoder=Name in Python, or --encoder file.py:Name."
             )
         settings = settings | {"encoder": encoder}
-    return algorithms.named(name)(**settings)
+    return kind(**settings)
 
 
 @jit
@@ -85,7 +98,7 @@ class Agent:
 
     @property
     def ranges(self) -> dict[str, tuple[float, float]]:
-        """What can be ordered, "return" and any figures, each with the range that it has seen."""
+        """The range that it has seen of "return" and of each info metric that it takes."""
         if not isinstance(self.policy, Commandable):
             return {}
         bounds = np.asarray(self.policy.ranges()).tolist()
@@ -135,7 +148,7 @@ class Agent:
     ) -> Any:
         """Return an action, given what the environment's last `reset` or `step` returned.
 
-        A UDRL agent needs `reward`, and `info` for an order on a figure.
+        A UDRL agent needs `reward`, and `info` for a command on an info metric.
         A mask is read from `info["action_mask"]` or the observation.
         """
         if self._act is None:
@@ -184,9 +197,7 @@ class Agent:
         self.write(target.path / POLICY)
 
     def write(self, path: Path) -> None:
-        header = {
-            "algorithm": self.algorithm.name,
-            "settings": settings_to_json(self.algorithm),
+        header = algorithm_to_json(self.algorithm) | {
             "codec": self.codec.to_json(),
             "deterministic": self.deterministic,
             "steps": self.steps,
@@ -194,10 +205,15 @@ class Agent:
         save_arrays(path, self.policy, header)
 
 
-def load(run: str | os.PathLike[str], *, encoder: Callable[..., Any] | None = None) -> Agent:
+def load(
+    run: str | os.PathLike[str],
+    *,
+    encoder: Callable[..., Any] | None = None,
+    algorithm: type[Algorithm[Any]] | None = None,
+) -> Agent:
     """Return the agent of a run's folder, or of a policy file. No code in either is run.
 
-    A policy with its own encoder needs that class again, as `encoder`.
+    A policy with its own encoder or algorithm needs that class again.
     """
     path = Path(run).expanduser()
     if not path.exists():
@@ -208,10 +224,10 @@ def load(run: str | os.PathLike[str], *, encoder: Callable[..., Any] | None = No
     prepare_jax()
     with open_arrays(path) as file:
         header = file.header
-        algorithm = algorithm_from_json(header["algorithm"], header["settings"], encoder)
+        learner = algorithm_from_json(header, encoder, algorithm)
         codec = Codec.from_json(header["codec"])
-        like = eval_shape(lambda: algorithm.policy(algorithm.init(codec.spec, jax.random.key(0))))
+        like = eval_shape(lambda: learner.policy(learner.init(codec.spec, jax.random.key(0))))
         policy = file.tree(like)
-        agent = Agent(algorithm, codec, policy, header["deterministic"], header["steps"])
+        agent = Agent(learner, codec, policy, header["deterministic"], header["steps"])
     agent.folder = path.parent.absolute()
     return agent

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
-import signal
-import threading
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+import warnings
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import Any
 
 from upside.agent import Agent, load
-from upside.core.errors import UsageError
+from upside.core.errors import UpsideWarning, UsageError
+from upside.core.machine import explaining_memory_errors
 from upside.core.options import (
     EnvOptions,
     EvaluationOptions,
@@ -19,10 +19,11 @@ from upside.core.options import (
     ResumeOptions,
     WatchOptions,
 )
-from upside.core.protocols import Algorithm, Perception
-from upside.core.reports import Evaluation, Finished, Report, Sweep
+from upside.core.protocols import Perception
+from upside.core.reports import Evaluation, Finished, Report, Sweep, cut_remark
 from upside.datasets.minari_files import check_writable
-from upside.envs.source import load_object, resolve
+from upside.envs.loading import load_object
+from upside.envs.source import resolve
 from upside.evaluation import recording, saved, watching
 from upside.evaluation.playing import Commanded, Rule
 from upside.report.text import verdict_text
@@ -30,34 +31,22 @@ from upside.report.views import View, best_view
 from upside.storage.files import output_file, write_bytes
 from upside.storage.folder import is_study
 from upside.task.task import Task
-from upside.training.launch import resuming, training
+from upside.training.interrupts import orderly_termination
+from upside.training.launch import training
+from upside.training.presets import Named
+from upside.training.resuming import resuming
 
 Place = str | os.PathLike[str]
 
 
-def _exit(number: int, frame: Any) -> NoReturn:
-    raise SystemExit(128 + number)
-
-
-@contextlib.contextmanager
-def orderly_termination() -> Iterator[None]:
-    """Let SIGTERM unwind the program, so that work is saved, unless it has a handler already."""
-    ours = (
-        threading.current_thread() is threading.main_thread()
-        and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-    )
-    if ours:
-        signal.signal(signal.SIGTERM, _exit)
-    try:
-        yield
-    finally:
-        if ours:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
 def follow(reports: Generator[Report, None, None], view: View) -> Finished:
     """Show a run to its end."""
-    with orderly_termination(), contextlib.closing(view), contextlib.closing(reports):
+    with (
+        explaining_memory_errors(),
+        orderly_termination(),
+        contextlib.closing(view),
+        contextlib.closing(reports),
+    ):
         for report in reports:
             try:
                 view.show(report)
@@ -70,7 +59,9 @@ def follow(reports: Generator[Report, None, None], view: View) -> Finished:
 def with_objects(options: Mapping[str, Any]) -> dict[str, Any]:
     """Load the options that name code as "file.py:name"."""
     named = {
-        k: v for k, v in options.items() if k in ("baseline", "encoder") and isinstance(v, str)
+        k: v
+        for k, v in options.items()
+        if k in ("baseline", "encoder", "algorithm") and isinstance(v, str)
     }
     return {**options, **{name: load_object(reference) for name, reference in named.items()}}
 
@@ -86,9 +77,15 @@ def _agent(agent: Agent | Place) -> Agent:
     return agent if isinstance(agent, Agent) else load(agent)
 
 
+def _noting_cuts(result: Evaluation) -> Evaluation:
+    for remark in cut_remark(result):
+        warnings.warn(remark, UpsideWarning, stacklevel=3)
+    return result
+
+
 def train(
     env: Any = None,
-    algorithm: str | Algorithm[Any] | None = None,
+    algorithm: Named | None = None,
     *,
     settings: Mapping[str, Any] | None = None,
     progress: bool = True,
@@ -101,11 +98,15 @@ def train(
             environment, an instance, a vector environment, or a compiled `Env`. It may be left
             out to learn from `data` alone.
         algorithm: A name, which takes the environment's preset if there is one, or an instance
-            such as `PPO(gamma=0.97)`, which is used as given. By default, "ppo".
+            such as `PPO(gamma=0.97)`, which is used as given. Your own may also be given as a
+            class or as "file.py:Class". By default, "ppo".
         settings: Changes to the algorithm's settings, like `--set`.
         progress: Whether to show progress and the verdict.
         **options: The fields of `upside.Options`: `steps`, `seed`, `out`, `until`, `data`,
-            `delay_rewards`, `max_episode_steps`, `env_kwargs`, `compiled`, `baseline` and others.
+            `delay_rewards`, `max_episode_steps`, `env_kwargs`, `compiled`, `baseline`,
+            `start_from` and others.
+
+    An exception that ends a run early has the agent so far as its `agent`.
     """
     if "seeds" in options:
         raise UsageError("for several seeds, call upside.compare(env, [algorithm], seeds=...)")
@@ -121,7 +122,8 @@ def resume(run: Place, env: Any = None, *, progress: bool = True, **options: Any
         run: The folder.
         env: Named in any way that `train` takes. By default, the one that the run recorded.
         progress: Whether to show progress and the verdict.
-        **options: `steps` for a new total, `env_kwargs`, `workers`, `encoder` and `baseline`.
+        **options: `steps` for a new total, `workers`, `baseline`; `encoder` and `algorithm` if they
+            are your own; and `env_kwargs` for the secrets and objects that the run does not store.
     """
     if is_study(run):
         raise UsageError(
@@ -140,7 +142,7 @@ def evaluate(agent: Agent | Place, env: Any = None, **options: Any) -> Evaluatio
             `desired`, `horizon`, `deterministic`, `env_kwargs` and others.
     """
     chosen = EvaluationOptions(**options)
-    return saved.evaluations(_agent(agent), env, chosen, [chosen])[0]
+    return _noting_cuts(saved.evaluations(_agent(agent), env, chosen, [chosen])[0])
 
 
 def sweep(
@@ -151,11 +153,13 @@ def sweep(
     asked: Sequence[float] | None = None,
     **options: Any,
 ) -> Sweep:
-    """Ask a UDRL agent for a series of returns, or of values `of` a figure, as `evaluate` does one.
+    """Ask a UDRL agent for a series of returns, or of values `of` an info metric, and score each.
 
     By default the values that are `asked` run across the range that it has seen.
     """
-    return saved.sweep(_agent(agent), env, EvaluationOptions(**options), of, asked)
+    swept = saved.sweep(_agent(agent), env, EvaluationOptions(**options), of, asked)
+    _noting_cuts(sum(swept.evaluations[1:], swept.evaluations[0]))
+    return swept
 
 
 def record(
@@ -181,15 +185,13 @@ def record(
     if not callable(policy):
         agent = _agent(policy)
         with saved.task_for(agent, env, chosen) as task:
-            return recording.record(
-                task, Commanded(agent, chosen), agent.algorithm.name, folder, chosen
-            )
+            player, name = Commanded(agent, chosen), agent.algorithm.name
+            return _noting_cuts(recording.record(task, player, name, folder, chosen))
     if env is None or not chosen.is_empty:
         raise UsageError("a function needs an environment to play in, and takes no commands")
     with Task(resolve(env, chosen), Perception(**settings or {}), chosen) as task:
-        return recording.record(
-            task, Rule(policy), getattr(policy, "__name__", "rule"), folder, chosen
-        )
+        name = getattr(policy, "__name__", "rule")
+        return _noting_cuts(recording.record(task, Rule(policy), name, folder, chosen))
 
 
 def watch(agent: Agent | Place, env: Any = None, **options: Any) -> Evaluation:
@@ -197,7 +199,7 @@ def watch(agent: Agent | Place, env: Any = None, **options: Any) -> Evaluation:
 
     The other options are `episodes`, `seed`, `env_kwargs`, and the commands that `evaluate` takes.
     """
-    return Evaluation.of(watching.watch(_agent(agent), env, WatchOptions(**options)))
+    return _noting_cuts(Evaluation.of(watching.watch(_agent(agent), env, WatchOptions(**options))))
 
 
 def export(agent: Agent | Place, onnx: Place, env: Any = None, **options: Any) -> int:

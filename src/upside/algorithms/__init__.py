@@ -27,3 +27,8 @@ def named(name: str) -> type[Algorithm[Any]]:
         raise unknown("algorithm", name, CLASS_NAMES)
     module = importlib.import_module(f"{__name__}.{name.lower().replace('-', '_')}")
     return getattr(module, CLASS_NAMES[name.lower()])
+
+
+def is_own(kind: type[Algorithm[Any]]) -> bool:
+    """Whether a class is the user's, and so cannot be found by its name."""
+    return kind.name not in CLASS_NAMES or named(kind.name) is not kind

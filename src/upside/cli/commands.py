@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import sys
 from argparse import Namespace
 from collections.abc import Generator
 from pathlib import Path
-from typing import Any
 
 from upside import api
 from upside.agent import Agent, load
-from upside.cli.flags import given, pairs
+from upside.cli.flags import Result, given, pairs
 from upside.core.errors import UsageError
 from upside.core.options import (
     EnvOptions,
@@ -24,22 +22,23 @@ from upside.core.options import (
 )
 from upside.core.protocols import Perception
 from upside.core.reports import Report, Sweep
-from upside.envs.source import load_object
-from upside.evaluation.verdict import cut_remark
+from upside.envs.loading import load_object
 from upside.report.plots import sweep_png
 from upside.report.text import duration, printable, scores, sweep_text, verdict_text
 from upside.report.views import best_view
 from upside.storage.files import beside, output_file, write_bytes
 from upside.storage.folder import is_study, unused_folder
 from upside.task.check import inspect_environment
-from upside.training.launch import resuming, training
+from upside.training.launch import training
 from upside.training.presets import algorithm_meant
-
-Result = tuple[dict[str, Any], str]
+from upside.training.resuming import resuming
 
 
 def _agent(run: str, arguments: Namespace) -> Agent:
-    return load(run, encoder=arguments.encoder and load_object(arguments.encoder))
+    encoder, algorithm = (
+        name and load_object(name) for name in (arguments.encoder, arguments.algo)
+    )
+    return load(run, encoder=encoder, algorithm=algorithm)
 
 
 def _followed(reports: Generator[Report, None, None], out: str | None) -> Result:
@@ -54,10 +53,14 @@ def _followed(reports: Generator[Report, None, None], out: str | None) -> Result
 def train(arguments: Namespace) -> Result:
     flags = api.with_objects(given(arguments, Options))
     if arguments.seeds:
-        return _studies().train(arguments)
+        from upside.cli import studies  # slow to import
+
+        return studies.train(arguments)
     name = (
-        arguments.env or flags.get("data", ""),
-        algorithm_meant(arguments.algo, flags.get("preset")),
+        arguments.env or flags.get("data") or os.path.normpath(flags.get("start_from", "")),
+        "next"
+        if "start_from" in flags and not arguments.algo
+        else algorithm_meant(arguments.algo, flags.get("preset")).rpartition(":")[2],
     )
     options = Options(**flags).replace(out=flags.get("out") or unused_folder(*name))
     return _followed(
@@ -65,13 +68,11 @@ def train(arguments: Namespace) -> Result:
     )
 
 
-def _studies() -> Any:
-    return importlib.import_module("upside.cli.studies")  # which imports this module
-
-
 def resume(arguments: Namespace) -> Result:
     if is_study(arguments.run):
-        return _studies().resume(arguments)
+        from upside.cli import studies
+
+        return studies.resume(arguments)
     options = ResumeOptions(**api.with_objects(given(arguments, ResumeOptions)))
     return _followed(resuming(arguments.run, arguments.env, options), arguments.run)
 
@@ -80,7 +81,7 @@ def evaluate(arguments: Namespace) -> Result:
     agent, options = _agent(arguments.run, arguments), given(arguments, EvaluationOptions)
     if not (arguments.sweep or arguments.asked or arguments.plot):
         result = api.evaluate(agent, arguments.env, **options)
-        return result.to_json(), "\n".join([scores({"agent": result}), *cut_remark(result)])
+        return result.to_json(), scores({"agent": result})
     if arguments.plot:
         output_file(arguments.plot, ".png")
     swept = api.sweep(
@@ -133,8 +134,7 @@ def export(arguments: Namespace) -> Result:
 def check(arguments: Namespace) -> Result:
     perception = Perception(**pairs(arguments.set, "--set"))
     options, data = EnvOptions(**given(arguments, EnvOptions)), {}
-    for name, data[name], text in inspect_environment(arguments.env, perception, options):
-        label = name.replace("_seconds", " cost").replace("_", " ")
+    for name, label, data[name], text in inspect_environment(arguments.env, perception, options):
         print(
             f"{label:<19}{printable(text)}",
             file=sys.stderr if arguments.json else sys.stdout,

@@ -17,6 +17,9 @@ from upside.core.errors import UsageError, unknown
 from upside.core.nesting import too_deep
 from upside.core.settings import Settings, field_types
 
+Result = tuple[dict[str, Any], str]  # of a command: as data for --json, and as text
+_SHORT_FLAGS = {"start_from": "--from", "algorithm": "--algo"}
+
 
 class Parser(argparse.ArgumentParser):
     """Raises one-line errors, and lists the algorithms' settings after its help if asked to."""
@@ -65,9 +68,8 @@ def add_flags(parser: Parser, options: type[Settings], without: tuple[str, ...] 
             how = {"metavar": "NAME=VALUE", "nargs": "+", "action": "extend"}
         elif field.default is not None:
             help += f" Default: {shown(field.default)}."
-        parser.add_argument(
-            f"--{field.name.replace('_', '-')}", default=argparse.SUPPRESS, help=help, **how
-        )
+        flag = _SHORT_FLAGS.get(field.name, f"--{field.name.replace('_', '-')}")
+        parser.add_argument(flag, dest=field.name, default=argparse.SUPPRESS, help=help, **how)
 
 
 def given(arguments: argparse.Namespace, options: type[Settings]) -> dict[str, Any]:

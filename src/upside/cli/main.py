@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import upside
-from upside.core.errors import OutOfRange, UpsideError, UsageError, unknown
+from upside.core.errors import UpsideError, UpsideWarning, UsageError, unknown
 from upside.core.machine import explaining_memory_errors
 from upside.training.interrupts import INTERRUPTED, exit_at_once, orderly_termination
 
@@ -36,7 +36,7 @@ def _stdout_to_stderr() -> Iterator[None]:
 
 
 def _show_warning(otherwise: Callable[..., None], message: Any, *details: Any) -> None:
-    if isinstance(message, OutOfRange):
+    if isinstance(message, UpsideWarning):
         print(f"warning: {message}", file=sys.stderr)
     else:
         otherwise(message, *details)
@@ -98,6 +98,7 @@ def main() -> NoReturn:
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     # Loading JAX and tracing make a million lasting objects, which collections would walk in vain.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    status = run(sys.argv[1:])
+    arguments, sys.argv = sys.argv[1:], sys.argv[:1]  # an environment may parse flags of its own
+    status = run(arguments)
     gc.freeze()
     sys.exit(status)

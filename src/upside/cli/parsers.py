@@ -16,7 +16,7 @@ from upside.core.options import (
 )
 
 _ENV = "A Gymnasium id, module:id, or file.py:Name for a class, a factory or an id in that file."
-_ALGORITHM = f"{', '.join(CLASS_NAMES)}. Default: ppo."
+_ALGORITHM = f"{', '.join(CLASS_NAMES)}, or your own as file.py:Class. Default: ppo."
 
 
 def _add_set(parser: Parser, help: str) -> None:
@@ -30,6 +30,9 @@ def _add_reopening(parser: Parser, encoder: bool = True) -> None:
     if encoder:
         parser.add_argument(
             "--encoder", metavar="NAME", help="The policy's own encoder: file.py:Name."
+        )
+        parser.add_argument(
+            "--algo", metavar="NAME", help="The run's own algorithm: file.py:Class."
         )
 
 
@@ -72,7 +75,7 @@ def tune(parser: Parser) -> None:
 
 
 def report(parser: Parser) -> None:
-    """Write one HTML page about a run or a study, with its figures and a CSV."""
+    """Write one HTML page about a run or a study, with its plots and a CSV."""
     parser.add_argument("run", metavar="FOLDER", help="A run or a study.")
     parser.add_argument("--out", metavar="PATH", help="The folder to write to. Default: the same.")
     _add_reopening(parser, encoder=False)
@@ -93,8 +96,8 @@ def evaluate(parser: Parser) -> None:
         "--sweep",
         nargs="?",
         const="return",
-        metavar="FIGURE",
-        help="Ask a UDRL agent for a series of returns, or of this figure.",
+        metavar="METRIC",
+        help="Ask a UDRL agent for a series of returns, or of this info metric.",
     )
     parser.add_argument(
         "--asked", nargs="+", type=float, metavar="X", help="The series. Default: across its range."

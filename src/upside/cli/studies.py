@@ -7,8 +7,7 @@ import shlex
 from argparse import Namespace
 
 from upside import studies
-from upside.cli.commands import Result
-from upside.cli.flags import given, pairs
+from upside.cli.flags import Result, given, pairs
 from upside.core.errors import UsageError
 from upside.core.options import EnvOptions, ResumeOptions, StudyOptions, TuneOptions
 from upside.report.results import Study

@@ -57,7 +57,7 @@ class ActionLog(NamedTuple):
 
 
 def retrace(action_log: ActionLog, lanes: Lanes, codec: ActionCodec) -> int:
-    """Play the action_log again. Restart the lanes that do not end where it did, and say how many."""
+    """Play the log again. Restart the lanes that do not end where it did, and say how many."""
     buffer, then = lanes.buffer, fields_of(action_log.buffer, lanes.buffer.dtype)
     actions, lost = np.concatenate(action_log.actions), np.zeros(buffer.lanes, bool)
     lanes.restart()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -107,9 +108,11 @@ class CompiledCollector:
         return lanes, steps, _stats(steps, totals)
 
     def episodes(self, policy: Policy, seeds: Array) -> tuple[Trajectory, RolloutStats]:
+        within_arrays = functools.partial(self._step, limit=self.spec.limit)
+
         def tick(carry: tuple[Any, ...]) -> tuple[Any, ...]:
             time, lanes, running, steps = carry
-            stepped, step = jax.vmap(self._step, (None, 0))(policy, lanes)
+            stepped, step = jax.vmap(within_arrays, (None, 0))(policy, lanes)
             step = _where(running, step, jax.tree.map(jnp.zeros_like, step))
             steps = jax.tree.map(lambda rows, row: rows.at[time].set(row), steps, step)
             going_on = running & ~(step.terminated | step.truncated)
@@ -222,7 +225,7 @@ class CompiledCollector:
         )
 
     def _step(
-        self, policy: Policy, lane: LaneState, sampling: Any = True
+        self, policy: Policy, lane: LaneState, sampling: Any = True, limit: int | None = None
     ) -> tuple[LaneState, Trajectory]:
         before = lane.time_step
         noise_seed = jnp.where(sampling, lane.seed, NO_NOISE)
@@ -233,11 +236,12 @@ class CompiledCollector:
         reward = jnp.asarray(reward, jnp.float32).reshape(())
         terminated = jnp.asarray(terminated, bool)
         total, elapsed = lane.total + reward, before.elapsed + 1
-        over = terminated | jnp.asarray(truncated, bool) | (elapsed >= self.spec.limit)
+        over = terminated | jnp.asarray(truncated, bool) | (elapsed >= (limit or self.codec.cut_at))
         if self.codec.delay_rewards:
             reward, terminated = delayed(total, terminated, over)
         after = self._time_step(state, observation, reward, elapsed, over)
         after = after._replace(mask=after.mask & ~_stuck(before))  # a fault of `reset` shows now
+        reward = self.codec.rewards(reward)
         step = Trajectory(
             before, carry, action, reward, terminated, over & ~terminated, jnp.array(True), after
         )

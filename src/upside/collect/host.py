@@ -8,13 +8,12 @@ from typing import Any
 
 import jax
 import numpy as np
-import psutil
 
 from upside.collect.acting import BufferPolicy
 from upside.collect.action_log import ActionLog, retrace
 from upside.core.codec import Codec
-from upside.core.errors import UsageError
 from upside.core.experience import Episodes, Plan, Results, Steps, Trajectory
+from upside.core.machine import require_memory
 from upside.core.protocols import Policy
 from upside.core.reports import Episode
 from upside.core.seeds import SeedStream
@@ -22,14 +21,14 @@ from upside.envs.pool import Lanes
 from upside.envs.step_buffer import NO_SEED, arrays_of, fields_of
 from upside.envs.transitions import aligned_zeros, copy_of, transitions
 
-_USUAL_LIMIT = 1024
+_SHORT_LIMIT = 1024
 
 
 class HostCollector:
     """Plays policies on lanes. Episodes get their seeds by number, whichever lane plays them."""
 
     def __init__(self, lanes: Lanes, codec: Codec) -> None:
-        self.lanes, self.spec, self._actions = lanes, codec.spec, codec.actions
+        self.lanes, self.codec, self.spec = lanes, codec, codec.spec
         self.finished: list[Episode] = []  # in the latest `collect`
         self.acting_seconds = 0.0
         self._numbers = np.arange(lanes.buffer.lanes)  # of each lane's next episode under `Steps`
@@ -48,7 +47,7 @@ class HostCollector:
         if not self.lanes.independent:
             self.action_log = ActionLog.blank(self._numbers)
             return len(self._numbers)
-        return retrace(action_log, self.lanes, self._actions)
+        return retrace(action_log, self.lanes, self.codec.actions)
 
     def collect(
         self, plan: Plan, policy: Policy, stream: SeedStream, iteration: int
@@ -137,12 +136,18 @@ class HostCollector:
         arrays = (totals - totals.mean()).astype(np.float32), lengths, *sums.astype(np.float32)
         return Results(*(a.reshape(members, len(seeds), *a.shape[1:]) for a in arrays))
 
-    def evaluate(self, policy: Policy, seeds: np.ndarray, sampling: bool) -> list[Episode]:
-        """Play one episode for each seed, to its end however long the others take."""
-        act = BufferPolicy(policy, self.spec, self.lanes.buffer, sampling)
-        played: dict[int, Episode] = {}
+    def evaluate(
+        self, policy: Policy, seeds: np.ndarray, sampling: bool, limit: int | None = None
+    ) -> list[Episode]:
+        """Play one episode for each seed, to its end or for `limit` actions."""
+        buffer, played = self.lanes.buffer, dict[int, Episode]()
+        act, usual = BufferPolicy(policy, self.spec, buffer, sampling), buffer.cut_at.copy()
+        if limit:
+            buffer.cut_at[:] = min(limit * self.codec.perception.action_repeat, self.codec.cut_at)
         for jobs, _, finished in self._play(act, seeds):
             played |= {jobs[episode.lane]: episode for episode in finished}
+        if limit:
+            buffer.cut_at[:] = usual
         return [played[job] for job in range(len(seeds))]
 
     def _play(
@@ -185,18 +190,18 @@ class HostCollector:
 
     def _padded_length(self, longest: int) -> int:
         """Choose among few lengths, since `learn` is compiled for each."""
-        if self.spec.limit <= _USUAL_LIMIT and not self.spec.images:
-            return self.spec.limit
-        length = 16
+        limit, length = self.spec.limit, 16
+        if limit <= _SHORT_LIMIT and not self.spec.images and longest <= limit:
+            return limit
         while length < longest:
-            length *= 4
-        return min(length, self.spec.limit)
+            length *= 4 if length < limit else 2
+        return min(length, limit) if longest <= limit else length
 
 
 def _check_room(steps: int, step_bytes: int) -> None:
     """Refuse to go on if the log could not be turned into columns, which takes five times more."""
-    if 5 * steps * step_bytes > psutil.virtual_memory().available:
-        raise UsageError(
-            f"whole episodes of over {steps:,} steps do not fit in memory. Lower n_episodes or "
-            "max_episode_steps, shrink the images with resize, or use ppo."
-        )
+    require_memory(
+        5 * steps * step_bytes,
+        f"whole episodes of over {steps:,} steps",
+        "Lower n_episodes or max_episode_steps, shrink the images with resize, or use ppo.",
+    )

@@ -31,7 +31,11 @@ class Diverged(UpsideError, FloatingPointError):
         return "learning diverged: the network's numbers are not finite. Lower the learning_rate."
 
 
-class OutOfRange(UserWarning):
+class UpsideWarning(UserWarning):
+    """Something to know about a result, which the message explains in full."""
+
+
+class OutOfRange(UpsideWarning):
     """An agent was asked for something outside what it has seen."""
 
 

@@ -18,7 +18,7 @@ class EnvOptions(Settings):
 
     env_kwargs: dict[str, Any] | None = setting(None, "Arguments for the environment.")
     max_episode_steps: int | None = setting(
-        None, "Cut episodes here. Default: the environment's limit, or else 10,000.", least=1
+        None, "Cut episodes here. Default: the environment's limit, if it has one.", least=1
     )
     workers: int | None = setting(
         None, "Extra processes that step environments. Default: as many as pay.", least=0
@@ -37,6 +37,7 @@ class Options(EnvOptions):
     out: str | None = setting(None, "A new folder for the run.")
     until: float | None = setting(None, "Stop once evaluation confirms this mean return.")
     data: str | None = setting(None, "Logs to learn from first: a Minari dataset or a CSV file.")
+    start_from: str | None = setting(None, "A run whose policy and critic this one starts from.")
     preset: str | None = setting(None, "A file of settings, such as tune writes.")
     delay_rewards: bool = setting(False, "Pay each episode's whole return on its last step.")
     compiled: bool = setting(True, "Train on a compiled copy of the environment if there is one.")
@@ -45,7 +46,7 @@ class Options(EnvOptions):
     )
     eval_episodes: int | None = setting(
         None,
-        "Episodes for the final score. Default: 100, fewer if they are slow.",
+        "Episodes for the final score. Default: 100, fewer if they are long.",
         least=2,
         most=10_000_000,
     )
@@ -80,12 +81,14 @@ class ResumeOptions(EnvOptions):
 
     steps: int | None = setting(None, "A new total of steps, to extend the run.", least=1)
     encoder: Callable[..., Any] | None = setting(None, "The policy's own encoder: file.py:Name.")
+    algorithm: Callable[..., Any] | None = setting(None, "The run's own algorithm: file.py:Class.")
     baseline: Callable[..., Any] | None = setting(None, "Your own rule, to score beside the agent.")
     ray: str | None = setting(None, _RAY)
 
     def for_runs(self) -> dict[str, Any]:
         """Return the values that take the place of a run's recorded `Options`."""
-        return {k: v for k, v in self.values().items() if k not in ("steps", "encoder")}
+        own = ("steps", "encoder", "algorithm")
+        return {name: value for name, value in self.values().items() if name not in own}
 
 
 @dataclass(frozen=True, kw_only=True)

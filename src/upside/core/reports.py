@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+_TALLY_KEYS = ("episodes", "returns", "lengths", "cut", "figures")
+
 
 class Episode(NamedTuple):
     """One finished episode, in the environment's own units."""
@@ -17,7 +19,7 @@ class Episode(NamedTuple):
     total: float
     length: int
     cut: bool  # by our limit, not by the environment
-    figures: dict[str, float]  # "name/sum", "name/mean" and "name/last" of each number in `info`
+    info_metrics: dict[str, float]  # "name/sum", "/mean" and "/last" of each number in `info`
 
 
 @dataclass
@@ -28,7 +30,7 @@ class Tally:
     returns: float = 0.0
     lengths: float = 0.0
     cut: int = 0
-    figures: dict[str, list[float]] = field(default_factory=dict)  # a sum and a count each
+    info_metrics: dict[str, list[float]] = field(default_factory=dict)  # a sum and a count each
 
     def add(self, episodes: Iterable[Episode]) -> Tally:
         for episode in episodes:
@@ -36,14 +38,21 @@ class Tally:
             self.returns += episode.total
             self.lengths += episode.length
             self.cut += episode.cut
-            for name, value in episode.figures.items():
-                entry = self.figures.setdefault(name, [0.0, 0])
+            for name, value in episode.info_metrics.items():
+                entry = self.info_metrics.setdefault(name, [0.0, 0])
                 entry[0] += value
                 entry[1] += 1
         return self
 
-    def figure_means(self) -> dict[str, float]:
-        return {name: total / count for name, (total, count) in self.figures.items()}
+    def info_means(self) -> dict[str, float]:
+        return {name: total / count for name, (total, count) in self.info_metrics.items()}
+
+    def to_json(self) -> dict[str, Any]:
+        return dict(zip(_TALLY_KEYS, vars(self).values(), strict=True))
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Tally:
+        return cls(*(data[key] for key in _TALLY_KEYS))
 
 
 @functools.lru_cache(maxsize=64)
@@ -71,22 +80,22 @@ class Evaluation:
 
     returns: np.ndarray
     lengths: np.ndarray
-    by_episode: dict[str, np.ndarray] = field(default_factory=dict)  # figures; NaN where absent
-    cut: int = 0  # episodes that met the default time limit
+    by_episode: dict[str, np.ndarray] = field(default_factory=dict)  # info metrics, or NaN
+    cut: int = 0  # episodes that did not end, where no time limit is declared
 
     @classmethod
     def of(cls, episodes: list[Episode]) -> Evaluation:
         returns = np.array([episode.total for episode in episodes])
         lengths = np.array([episode.length for episode in episodes])
-        names = dict.fromkeys(name for episode in episodes for name in episode.figures)
-        figures = {
-            name: np.array([e.figures.get(name, np.nan) for e in episodes]) for name in names
+        names = dict.fromkeys(name for episode in episodes for name in episode.info_metrics)
+        metrics = {
+            name: np.array([e.info_metrics.get(name, np.nan) for e in episodes]) for name in names
         }
-        return cls(returns, lengths, figures, sum(episode.cut for episode in episodes))
+        return cls(returns, lengths, metrics, sum(episode.cut for episode in episodes))
 
     def __add__(self, other: Evaluation) -> Evaluation:
         """Put two lots of episodes together."""
-        figures = {
+        metrics = {
             name: np.concatenate(
                 [e.by_episode.get(name, e.returns * np.nan) for e in (self, other)]
             )
@@ -94,11 +103,11 @@ class Evaluation:
         }
         returns = np.append(self.returns, other.returns)
         lengths = np.append(self.lengths, other.lengths)
-        return Evaluation(returns, lengths, figures, self.cut + other.cut)
+        return Evaluation(returns, lengths, metrics, self.cut + other.cut)
 
     @property
     def figures(self) -> dict[str, float]:
-        """The mean of each figure from `info`, over the episodes that had it."""
+        """The mean of each info metric, over the episodes that had it."""
         present = {name: values[~np.isnan(values)] for name, values in self.by_episode.items()}
         return {
             name: float(values.mean()) if values.size else np.nan
@@ -138,17 +147,24 @@ class Evaluation:
         }
 
 
+def cut_remark(result: Evaluation, whose: str = "") -> list[str]:
+    """Say so if a score leaves out the rest of some episodes."""
+    episodes = f"{result.cut} of {len(result.returns)} episodes{f' of {whose}' * bool(whose)}"
+    text = f"{episodes} did not end, and were cut at {result.lengths.max():,} steps."
+    return [f"{text} max_episode_steps sets another limit."] if result.cut else []
+
+
 @dataclass(frozen=True)
 class Sweep:
-    """What an agent obtained for each of a series of orders."""
+    """What an agent obtained for each of a series of commands."""
 
-    name: str  # "return", or a figure from `info`
+    name: str  # "return", or an info metric
     asked: list[float]
     evaluations: list[Evaluation]
 
     @property
     def obtained(self) -> np.ndarray:
-        """A row for each order, and a column for each episode."""
+        """A row for each command, and a column for each episode."""
         return np.array(
             [
                 e.returns if self.name == "return" else e.by_episode[self.name]
@@ -177,10 +193,12 @@ class Verdict:
     yardsticks: dict[str, Evaluation]  # "random", "untrained" and perhaps "baseline"
     learned: bool
     remarks: tuple[str, ...]
+    simulator_steps: dict[str, int]  # every call of `step` in the run, by its purpose
 
     def to_json(self) -> dict[str, Any]:
         others = {name: result.to_json() for name, result in self.yardsticks.items()}
-        return self.agent.to_json() | others | {"learned": self.learned, "remarks": self.remarks}
+        rest = {name: getattr(self, name) for name in ("learned", "remarks", "simulator_steps")}
+        return self.agent.to_json() | others | rest
 
 
 @dataclass(frozen=True)

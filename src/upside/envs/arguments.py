@@ -27,7 +27,9 @@ class Factory:
     def __init__(self, function: Callable[..., Any], kwargs: Mapping[str, Any]) -> None:
         if isinstance(function, functools.partial):
             function, kwargs = (
-                functools.partial(function.func, *function.args) if function.args else function.func,
+                functools.partial(function.func, *function.args)
+                if function.args
+                else function.func,
                 function.keywords | dict(kwargs),
             )
         self.function, self.kwargs = function, dict(kwargs)
@@ -110,6 +112,8 @@ def _was_consumed(before: dict[str, Any], after: dict[str, Any]) -> bool:
     """Whether a value was lost or changed. Counting copies and filling a cache are neither."""
     return any(
         path not in after
-        or not (before[path] is None or type(before[path]) is int and after[path] == before[path] + 1)
+        or not (
+            before[path] is None or (type(before[path]) is int and after[path] == before[path] + 1)
+        )
         for path in differences(before, after) & before.keys()
     )

@@ -166,7 +166,9 @@ def _forget_namesakes(folders: list[str], keeping: Any = ()) -> None:
     for place, earlier in list(_imports.items()):
         for name, (file, _) in earlier.files.items():
             stems = (Path(folder, *name.split(".")) for folder in folders)
-            ours = [p for s in stems for p in (s.with_suffix(".py"), s / "__init__.py") if p.exists()]
+            ours = [
+                p for s in stems for p in (s.with_suffix(".py"), s / "__init__.py") if p.exists()
+            ]
             if ours and name not in keeping and ours[0].resolve() != Path(file).resolve():
                 _forget(place)
 
@@ -198,7 +200,9 @@ def _leads_to(name: str, home: Path) -> bool:
 
 def _import_as(name: str, home: Path) -> None:
     """Import a file or a package's folder under another name."""
-    spec = importlib.util.spec_from_file_location(name, home / "__init__.py" if home.is_dir() else home)
+    spec = importlib.util.spec_from_file_location(
+        name, home / "__init__.py" if home.is_dir() else home
+    )
     assert spec and spec.loader and spec.origin
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:

@@ -52,7 +52,10 @@ class GlobalGenerators(NamedTuple):
 
     def differing(self, other: GlobalGenerators) -> set[str]:
         def plain(state: dict[str, Any]) -> list[Any]:
-            return [state["has_gauss"], *(np.asarray(x).tobytes() if np.ndim(x) else x for x in state["state"].values())]
+            return [
+                state["has_gauss"],
+                *(np.asarray(x).tobytes() if np.ndim(x) else x for x in state["state"].values()),
+            ]
 
         changed = self.python != other.python, plain(self.numpy) != plain(other.numpy)
         return set(itertools.compress(("random", "np.random"), changed))

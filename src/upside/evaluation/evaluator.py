@@ -1,7 +1,8 @@
-"""Scoring policies on whole episodes."""
+"""Scoring policies on whole episodes, as one instance in the user's own loop would."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,14 +10,15 @@ import numpy as np
 
 from upside.collect.compiled import CompiledCollector
 from upside.collect.host import HostCollector
-from upside.core.codec import DEFAULT_LIMIT
 from upside.core.protocols import Env, Policy
 from upside.core.reports import Evaluation
 from upside.core.seeds import Purpose, SeedStream
+from upside.envs.pool import Lanes
 from upside.maths.precision import jit
 from upside.task.task import Task
 
-EPISODES, FEWEST_EPISODES = 100, 5
+EPISODES = 100
+LANES = 32  # where no training has opened any
 _BLOCK, _LARGE_BLOCK = 32, 1024  # episodes
 _COMPILED_LANES = 128
 
@@ -26,17 +28,15 @@ def evaluation_seeds(count: int, seed: int = 0) -> np.ndarray:
 
 
 class Evaluator:
-    """Plays on lanes of its own, opened when first needed, or on those of `collector`."""
+    """Plays on lanes side by side where a seed fixes an episode, and else on one new instance."""
 
     def __init__(
-        self,
-        task: Task,
-        lanes: int,
-        collector: HostCollector | None = None,
-        stand_in: Env | None = None,
+        self, task: Task, open_lanes: Callable[[], Lanes], stand_in: Env | None = None
     ) -> None:
         """With a `stand_in`, it plays that compiled copy in place of the environment."""
-        self._task, self._lanes, self.collector = task, lanes, collector
+        self.task, self._open_lanes = task, open_lanes
+        self.collector: HostCollector | None = None  # it may be handed that of training
+        self.keeps_lanes = task.vector is not None  # whether no new instance can be had
         compiled = None if task.codec.perception.spans_steps else stand_in or task.compiled
         self._compiled = compiled and CompiledCollector(compiled, task.codec)
         self._play_block = jit(self._scores)
@@ -46,28 +46,40 @@ class Evaluator:
         """Whether an episode costs next to nothing."""
         return self._compiled is not None
 
-    def play(self, policy: Policy, seeds: np.ndarray, sampling: bool) -> Evaluation:
-        if self._compiled:
-            return self._play_compiled(self._compiled, policy, seeds, sampling)
-        if self.collector is None:
-            self.collector = HostCollector(self._task.lanes(self._lanes), self._task.codec)
-        return Evaluation.of(self.collector.evaluate(policy, seeds, sampling))
-
-    def play_within(
-        self, seconds: float, policy: Policy, seeds: np.ndarray, sampling: bool
+    def play(
+        self,
+        policy: Policy,
+        seeds: np.ndarray,
+        sampling: bool,
+        *,
+        after: Evaluation | None = None,
+        limit: int | None = None,
     ) -> Evaluation:
-        """Play as many of the episodes as fit in about this time, and at least a few."""
-        task = self._task
-        if (
-            task.cost.wall * task.codec.spec.limit * len(seeds) > seconds
-            and len(seeds) > FEWEST_EPISODES
-        ):
-            first = self.play(policy, seeds[:FEWEST_EPISODES], sampling)
-            affordable = int(seconds / (task.cost.wall * first.lengths.mean()))
-            if affordable < 2 * FEWEST_EPISODES:
-                return first
-            return first + self.play(policy, seeds[FEWEST_EPISODES:affordable], sampling)
-        return self.play(policy, seeds, sampling)
+        """Play an episode for each seed, for at most `limit` actions if that is given.
+
+        `after` is this policy's latest evaluation, to be continued with the seeds beyond it.
+        """
+        seeds = seeds[len(after.returns) :] if after else seeds
+        if after and not len(seeds):
+            return after
+        if self._compiled:
+            result = self._play_compiled(self._compiled, policy, seeds, sampling)
+        else:
+            collector = self._collector(going_on=after is not None)
+            result = Evaluation.of(collector.evaluate(policy, seeds, sampling, limit))
+        return after + result if after else result
+
+    def audit(self) -> bool:
+        """Whether the scores so far stand. If not, later ones are played in order."""
+        return self.collector is None or self.task.audit(self.collector.lanes)
+
+    def _collector(self, going_on: bool) -> HostCollector:
+        task = self.task
+        if task.traits.in_order and not (self.keeps_lanes or going_on):
+            self.collector = HostCollector(task.single(), task.codec)
+        elif self.collector is None:
+            self.collector = HostCollector(self._open_lanes(), task.codec)
+        return self.collector
 
     def _play_compiled(
         self, collector: CompiledCollector, policy: Policy, seeds: np.ndarray, sampling: bool
@@ -80,8 +92,10 @@ class Evaluator:
             if np.asarray(stats.fault)[0]:
                 raise collector.error(stats.fault)
             blocks.append(np.array(results[:2], float)[:, 0])
+            self.task.accounts.add(int(stats.steps))
         returns, lengths = np.concatenate(blocks, axis=1)[:, : len(seeds)]
-        return Evaluation(returns, lengths.astype(int), cut=int((lengths == DEFAULT_LIMIT).sum()))
+        cut = 0 if collector.codec.limited else int((lengths == collector.codec.cut_at).sum())
+        return Evaluation(returns, lengths.astype(int), cut=cut)
 
     def _scores(self, policy: Policy, seeds: jax.Array, sampling: jax.Array) -> Any:
         assert self._compiled

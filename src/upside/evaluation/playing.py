@@ -17,7 +17,6 @@ from upside.core.errors import UsageError
 from upside.core.reports import Episode, Evaluation
 from upside.core.sensor import find_mask
 from upside.envs.lane import EnvLane
-from upside.envs.pool import Pool
 from upside.task.task import Task
 
 
@@ -77,12 +76,10 @@ class Moment(NamedTuple):
 
 def moments(task: Task, player: Player, seeds: np.ndarray) -> Generator[Moment, None, None]:
     """Play an episode for each seed. The player sees raw observations, and acts at every step."""
-    if task.is_vector:
-        raise UsageError("this needs a single environment, not a vector environment")
     codec = dataclasses.replace(
         task.codec, perception=task.codec.perception.replace(action_repeat=1)
     )
-    with contextlib.closing(Pool(1, codec, task.make)) as pool:
+    with contextlib.closing(task.single(codec)) as pool:
         (lane,) = pool.local
         for seed in seeds.tolist():
             lane.reset(seed)

@@ -21,11 +21,11 @@ from upside.agent import Agent
 from upside.core.errors import UsageError, import_extra
 from upside.core.options import WatchOptions
 from upside.core.reports import Episode
-from upside.envs.lane import env_name
+from upside.envs.lane import close, env_name
 from upside.envs.source import resolve
 from upside.evaluation.evaluator import evaluation_seeds
 from upside.evaluation.playing import Commanded, moments
-from upside.evaluation.saved import recorded_environment
+from upside.evaluation.saved import recorded_environment, task_for
 from upside.storage.files import output_file, replacing
 from upside.task.task import Task
 
@@ -45,18 +45,18 @@ def _rendering(agent: Agent, env: Any, options: WatchOptions, mode: str) -> Task
     source = resolve(env, options)
     sample = source.make() if source.make else source.instance
     name, modes = env_name(sample), getattr(sample, "metadata", {}).get("render_modes", ())
-    if source.make and isinstance(sample, gym.Env):
-        sample.close()
+    if source.factory and isinstance(sample, gym.Env) and not source.factory.holds(sample):
+        close(sample, used=False)
     own = type(getattr(sample, "unwrapped", sample))
     if not issubclass(own, gym.Env) or own.render is gym.Env.render:
         raise CannotRender(f"{name} has no render method, so there is nothing to show")
+    if agent.folder and source.make:
+        with task_for(agent, env, options):  # says what has changed since the run
+            pass
     wanted = mode if mode in modes else "rgb_array"
-    if source.make and wanted in modes:
-        factory = source.factory
-        parameters = inspect.signature(factory).parameters.values() if factory else ()
-        if not factory or any(
-            p.name == "render_mode" or p.kind is p.VAR_KEYWORD for p in parameters
-        ):
+    if source.factory and wanted in modes:
+        parameters = inspect.signature(source.factory.function).parameters.values()
+        if any(p.name == "render_mode" or p.kind is p.VAR_KEYWORD for p in parameters):
             kwargs = (options.env_kwargs or {}) | {"render_mode": wanted}
             source = resolve(env, options.replace(env_kwargs=kwargs))
     if wanted != mode:

@@ -101,7 +101,9 @@ class Variables:
                     contents = Contents(value, whole=True)
                     pending += contents.code
                     if name.importable:
-                        self.originals[name] = Original(contents.digest(), _pickled(contents, value))
+                        self.originals[name] = Original(
+                            contents.digest(), _pickled(contents, value)
+                        )
 
     def items(self) -> Iterator[tuple[Name, Any]]:
         for name, namespace in self._namespaces.items():

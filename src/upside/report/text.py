@@ -63,7 +63,7 @@ def printable(text: str) -> str:
 
 
 def scores(results: dict[str, Evaluation]) -> str:
-    """Tabulate mean returns, then the first result's figures from `info`."""
+    """Tabulate mean returns, then the first result's info metrics."""
     first = next(iter(results.values()))
     rows = [("", "mean return", "95% interval", "episodes")]
     for name, result in results.items():
@@ -73,8 +73,8 @@ def scores(results: dict[str, Evaluation]) -> str:
     lines = table(rows)
     if names := sorted({name.rpartition("/")[0] for name in first.figures}):
         kinds = ("sum", "mean", "last")
-        figures = [(name, *(number(first.figures[f"{name}/{k}"]) for k in kinds)) for name in names]
-        lines += ["", *table([("info, per episode", *kinds), *figures])]
+        metrics = [(name, *(number(first.figures[f"{name}/{k}"]) for k in kinds)) for name in names]
+        lines += ["", *table([("info, per episode", *kinds), *metrics])]
     return printable("\n".join(lines))
 
 
@@ -125,4 +125,10 @@ def sweep_text(sweep: Sweep) -> str:
 def verdict_text(verdict: Verdict | None) -> str:
     if verdict is None:
         return "With no environment, the agent has no score."
-    return "\n".join([scores({"agent": verdict.agent, **verdict.yardsticks}), "", *verdict.remarks])
+    scored = scores({"agent": verdict.agent, **verdict.yardsticks})
+    return "\n".join([scored, "", *verdict.remarks, steps_text(verdict.simulator_steps)])
+
+
+def steps_text(steps: dict[str, int]) -> str:
+    parts = ", ".join(f"{purpose} {count:,}" for purpose, count in steps.items() if count)
+    return f"Simulator steps: {sum(steps.values()):,} ({parts})."

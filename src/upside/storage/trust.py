@@ -17,7 +17,9 @@ from upside.storage.files import claim_folder
 
 
 def _marker(environment: dict[str, Any]) -> Path:
-    named = json.dumps([environment["reference"], environment["env_kwargs"]], sort_keys=True)
+    """A record's random id vouches for its relative path, wherever the project is copied to."""
+    keys = ["reference", "env_kwargs", *(["file", "id"] if environment.get("file") else [])]
+    named = json.dumps([environment.get(key) for key in keys], sort_keys=True)
     digest = hashlib.sha256(named.encode()).hexdigest()
     return platformdirs.user_state_path("upside") / "trusted" / digest
 
@@ -31,4 +33,5 @@ def remember(environment: dict[str, Any]) -> None:
 
 def is_trusted(environment: dict[str, Any]) -> bool:
     plain_id = ":" not in environment["reference"] and not environment["env_kwargs"]
+    plain_id &= not environment.get("file")
     return plain_id or _marker(environment).exists()

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from upside.core.codec import DEFAULT_LIMIT
+from upside.core.codec import ENDLESS
 from upside.core.options import EnvOptions
 from upside.core.protocols import Perception
-from upside.core.reports import Episode, Evaluation
-from upside.envs.copies import Borrowed
-from upside.envs.probe import fingerprint, random_play
+from upside.core.reports import Evaluation
+from upside.envs.random_play import RandomPlay, unscaled
 from upside.envs.source import resolve
+from upside.envs.vector import VectorLanes
+from upside.task.probe import Traits
 from upside.task.task import Task
 
-_EPISODES, _STEPS, _SECONDS = 100, 2_000, 5.0
+_PROBE_STEPS, _EPISODES, _STEPS = 100, 100, 2_000
+_SECONDS, _SECONDS_FOR_ONE_EPISODE = 5.0, 20.0
 
 
 class Finding(NamedTuple):
-    name: str
+    name: str  # its key in the JSON
+    label: str
     value: Any
     text: str
 
@@ -31,54 +32,63 @@ def inspect_environment(env: Any, perception: Perception, options: EnvOptions) -
     with Task(resolve(env, options), perception, options) as task:
         codec = task.codec
         for name in ("observation_space", "action_space"):
-            yield Finding(name, str(getattr(codec, name)), str(getattr(codec, name)))
-        undeclared = f"none declared, so episodes are cut at {DEFAULT_LIMIT:,} steps"
-        yield Finding(
-            "time_limit",
-            codec.limit,
-            undeclared if codec.limit == DEFAULT_LIMIT else f"{codec.limit:,} steps",
-        )
-        with task.calibrating():
-            pass
-        codec = task.codec
+            space = str(getattr(codec, name))
+            yield Finding(name, name.replace("_", " "), space, space)
+        undeclared = f"none declared, so an episode that does not end is cut at {ENDLESS:,} steps"
+        limit = f"{codec.limit:,} steps" if codec.limited else undeclared
+        yield Finding("time_limit", "time limit", codec.cut_at, limit)
 
-        episodes: list[Episode] = []
-        steps = outside = 0
-        with contextlib.closing(task.lanes(1)) as lanes:
-            play, lane = random_play(lanes, codec), lanes.local[0]
-            next(play)
-            seconds, deadline = 0.0, time.perf_counter() + _SECONDS
-            while not episodes or (
-                time.perf_counter() < deadline and (len(episodes) < _EPISODES or steps < _STEPS)
-            ):
-                start = time.perf_counter()
-                episodes += next(play)
-                seconds, steps = seconds + time.perf_counter() - start, steps + lanes.buffer.lanes
-                if steps <= _STEPS and not perception.drop_keys:
-                    outside += not codec.observation_space.contains(lane.observation)
-        yield Finding(
-            "mask", lane.mask_source, f"from {lane.mask_source}" if lane.mask_source else "none"
-        )
-        cost = task.cost.wall / lanes.buffer.lanes or seconds / steps
-        yield Finding(
-            "step_seconds", cost, f"{cost * 1e6:,.0f} µs, or {1 / cost:,.0f} steps a second"
-        )
-        if not task.is_vector:
-            with contextlib.closing(task.make()) as one:
-                again = functools.partial(Borrowed, one)
-                same = (
-                    len({fingerprint(make, codec, 200) for make in (again, again, task.make)}) == 1
-                )
-            advice = "no: one seed gave two outcomes. Draw all chance from self.np_random"
-            yield Finding("deterministic", same, "yes, given the seed" if same else advice)
-        result = Evaluation.of(episodes)
-        played = f"{len(episodes):,} episodes of {result.lengths.mean():,.0f} steps on average"
-        yield Finding(
-            "random_return", result.mean, f"{result.mean:,.6g} ± {result.std:,.3g} over {played}"
-        )
+        task.codec = codec = task.probe(_PROBE_STEPS)
+        mask = f"from {codec.mask_source}" if codec.mask_source else "none"
+        yield Finding("mask", "mask", codec.mask_source, mask)
+        cost = task.cost.wall / (task.fixed_lanes or 1)
+        pace = f"{cost * 1e6:,.0f} µs, or {1 / cost:,.0f} steps a second"
+        yield Finding("step_seconds", "step cost", cost, pace)
+        if task.vector is None:
+            yield from _traits(task.traits)
+        yield from _random_play(task)
+        yield Finding("faults", "faults", [], "none")
+
+
+def _traits(traits: Traits) -> Iterator[Finding]:
+    fixed = traits.seeded and traits.repeatable
+    text = "yes, given the seed" if fixed else "no: one seed gave two outcomes"
+    if traits.memory:
+        text += f". Reset does not restore {', '.join(traits.memory[:3])}"
+    if traits.in_order:
+        text += ". Scores come from one new instance, episode after episode"
+    yield Finding("deterministic", "deterministic", fixed, text)
+    copies = "exclusive" if traits.exclusive else "shared" if traits.shared else "independent"
+    texts = {
+        "exclusive": "only one can run at a time",
+        "shared": "they share state, so each needs a process of its own",
+        "independent": "they do not disturb each other",
+    }
+    yield Finding("copies", "copies", copies, texts[copies])
+
+
+def _random_play(task: Task) -> Iterator[Finding]:
+    codec = unscaled(task.codec)
+    lanes = task.single(codec) if task.vector is None else VectorLanes(task.vector, codec)
+    play, start, outside = RandomPlay(lanes), time.perf_counter(), 0
+    while time.perf_counter() - start < (_SECONDS if play.episodes else _SECONDS_FOR_ONE_EPISODE):
+        steps = len(play.steps)
+        if steps >= _STEPS and len(play.episodes) >= _EPISODES:
+            break
+        play.run(steps + 1)
+        if steps < _STEPS and not codec.perception.drop_keys:
+            outside += not codec.observation_space.contains(lanes.local[0].observation)
+    if play.episodes:
+        result = Evaluation.of(play.episodes)
+        played = f"{len(play.episodes):,} episodes of {result.lengths.mean():,.0f} steps on average"
+        played += f", of which {result.cut:,} did not end" * bool(result.cut)
+        text = f"{result.mean:,.6g} ± {result.std:,.3g} over {played}"
+        yield Finding("random_return", "random return", result.mean, text)
         names = sorted({name.rpartition("/")[0] for name in result.figures})
-        yield Finding("figures", names, ", ".join(names) or "no numbers in info")
-        if outside:
-            text = f"{outside:,} observations lay outside their space, which training allows"
-            yield Finding("outside_space", outside, text)
-        yield Finding("faults", [], "none")
+        yield Finding("figures", "info metrics", names, ", ".join(names) or "no numbers in info")
+    else:
+        text = f"no episode ended in {len(play.steps):,} steps"
+        yield Finding("random_return", "random return", None, text)
+    if outside:
+        text = f"{outside:,} observations lay outside their space, which training allows"
+        yield Finding("outside_space", "outside space", outside, text)

@@ -33,6 +33,8 @@ class Placement:
         given = task.options.workers
         if self.isolated:
             self.lanes = min(self.lanes, self.lanes if given is None else max(given, 1))
+        elif task.traits.shared:
+            task.fixed_lanes = 1
         if ray:
             self._start_actors(ray)
         elif self.isolated:

@@ -121,7 +121,9 @@ class Probe:
         self.changing = set().union(*map(differences, self._snapshots[2:], self._snapshots[3:]))
         outlasting = differences(at_reset, at_same_reset)
         # State that differs within an episode and that a reset puts back is the episode's own.
-        episodic = differences(at_reset, later) | differences(at_reset, company.at_reset or at_reset)
+        episodic = differences(at_reset, later) | differences(
+            at_reset, company.at_reset or at_reset
+        )
         shared = bool(episodic - outlasting - self._tallies())
 
         seeded, repeatable = again.matches(self.main) and not company.failed, company.alike

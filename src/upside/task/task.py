@@ -54,6 +54,7 @@ class Task(contextlib.AbstractContextManager):
         self.notes: list[str] = []
         self.closing = contextlib.ExitStack()
         self._open_lanes: list[Lanes] = []
+        self._singles: list[Pool] = []
         self._root = source.factory.function if source.factory else type(source.instance)
         self._variables = Variables()
         self._variables.follow([self._root, source.factory and source.factory.kwargs])
@@ -82,7 +83,10 @@ class Task(contextlib.AbstractContextManager):
         elif type(env.unwrapped).__module__ == "upside.envs.compiled.adapter" and self.source.id:
             self.compiled = env.unwrapped.compiled
         # A worker learns the ids of a file or module by importing it, and others only from us.
-        known = gym.registry.keys() & {self.source.id, getattr(getattr(env, "spec", None), "id", "")}
+        known = gym.registry.keys() & {
+            self.source.id,
+            getattr(getattr(env, "spec", None), "id", ""),
+        }
         if known and ":" not in (self.source.reference or ""):
             self._registration = PortableId(known.pop())
         if self.source.make and self.source.factory and self.source.factory.holds(env):
@@ -94,8 +98,8 @@ class Task(contextlib.AbstractContextManager):
             close(self._first, used=False)
         self._first = None
 
-    def adopt(self, codec: Codec) -> None:
-        """Perceive the environment as a trained policy does, if their spaces agree."""
+    def check_spaces(self, codec: Codec) -> None:
+        """Refuse a policy that was trained with other spaces."""
         ours = self.codec
         for kind, same in (
             ("observation", ours.spec.parts == codec.spec.parts),
@@ -107,7 +111,13 @@ class Task(contextlib.AbstractContextManager):
                     f"the agent was trained with the {kind} space {theirs}, "
                     f"but {self.source.name} has {own}"
                 )
-        self.codec = dataclasses.replace(codec, limit=ours.limit, limited=ours.limited)
+
+    def adopt(self, codec: Codec) -> None:
+        """Perceive the environment as a trained policy does, under the time limit that it has now."""
+        self.check_spaces(codec)
+        limited = self.codec.limited
+        limit = self.codec.limit if limited or codec.limited else codec.limit
+        self.codec = dataclasses.replace(codec, limit=limit, limited=limited)
 
     def probe(self, steps: int, plain: bool = False) -> Codec:
         """Play at random to learn the traits. Return the codec with the scales that were seen.
@@ -134,7 +144,9 @@ class Task(contextlib.AbstractContextManager):
     def _probe_vector(self, probe: Probe, codec: Codec) -> Traits:
         copies = getattr(getattr(self.vector, "unwrapped", None), "envs", ())
         if len(copies) > 1 and isinstance(self.vector.unwrapped, gym.vector.SyncVectorEnv):
-            inner = describe(copies[0], Perception(drop_keys=codec.perception.drop_keys), None, False)
+            inner = describe(
+                copies[0], Perception(drop_keys=codec.perception.drop_keys), None, False
+            )
             if Probe(inner, 0, self.accounts, dict).disturb_each_other(*copies[:2]):
                 raise UsageError(
                     f"the copies of {env_name(copies[0])} in this vector environment disturb each "
@@ -162,7 +174,7 @@ class Task(contextlib.AbstractContextManager):
             self._first = probe.env
         if traits.exclusive:
             self.run_alone(f"Only one copy of {self.source.name} can run at a time.")
-        if not (traits.exclusive and not traits.in_order or traits.one_of_a_kind):
+        if not ((traits.exclusive and not traits.in_order) or traits.one_of_a_kind):
             close(self._first)
             if not traits.exclusive or self._can_be_made_again():
                 self._first = None
@@ -180,7 +192,9 @@ class Task(contextlib.AbstractContextManager):
 
     def _shared_state(self) -> dict[str, Any]:
         factory = self.source.factory
-        held = Contents(factory and [factory.function, factory.kwargs], "argument", opaque=(gym.Env,))
+        held = Contents(
+            factory and [factory.function, factory.kwargs], "argument", opaque=(gym.Env,)
+        )
         return self._variables.snapshot() | held.values
 
     def run_alone(self, why: str) -> None:
@@ -225,16 +239,17 @@ class Task(contextlib.AbstractContextManager):
         return lanes
 
     def single(self, codec: Codec | None = None) -> Pool:
-        """Open one lane in this process. Once closed, it makes a new instance if there can be any."""
+        """Open one lane in this process, in place of the last, on a new instance if there can be."""
         if self.vector is not None:
             raise UsageError("this needs a single environment, not a vector environment")
         if self._first is not None and self._owns_first:  # it has not run, or is one of a kind
             make = functools.partial(Borrowed, self._first)
         else:
             make = self.make
-        for lanes in self._open_lanes if self.fixed_lanes else ():
+        for lanes in self._open_lanes if self.fixed_lanes else self._singles:
             lanes.close()
-        return self.opened(Pool(1, codec or self.codec, make))
+        self._singles = [self.opened(Pool(1, codec or self.codec, make))]
+        return self._singles[0]
 
     def __enter__(self) -> Self:
         return self

@@ -1,56 +1,57 @@
-"""Setting a run up, anew or from its folder."""
+"""Setting a run up: name the environment, probe it, settle the configuration, start the trainer."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import os
+import itertools
 from collections.abc import Generator, Mapping
 from typing import Any
 
-from upside.agent import algorithm_from_json, settings_to_json
 from upside.backend import prepare_jax
-from upside.core.codec import Codec
 from upside.core.errors import UsageError
 from upside.core.experience import Trajectory
-from upside.core.options import Options, ResumeOptions
-from upside.core.protocols import Algorithm
+from upside.core.options import Options
 from upside.core.reports import Report
 from upside.datasets.dataset import Dataset, Playback
 from upside.datasets.experience import experience_of
 from upside.datasets.opening import open_logs
-from upside.envs.compiled.classic import stand_in
-from upside.envs.probe import fingerprint
 from upside.envs.source import Source, resolve
 from upside.evaluation.evaluator import evaluation_seeds
-from upside.evaluation.playing import play_rule
-from upside.evaluation.saved import describe_environment, recorded_environment
+from upside.evaluation.playing import Rule, moments
+from upside.evaluation.saved import changes_since, recorded_environment
 from upside.storage import trust
-from upside.storage.files import reading
-from upside.storage.folder import RUN, RunFolder, summary_writer, versions
+from upside.storage.folder import RunFolder, summary_writer
+from upside.task.placement import MOST_PROCESSES, Placement
+from upside.task.probe import steps_for
+from upside.task.record import record_of
 from upside.task.task import Task
+from upside.training.configuration import (
+    Configuration,
+    compiled_env,
+    copy_of,
+    place,
+    with_room_for_episodes,
+)
 from upside.training.footprint import check_memory
-from upside.training.presets import Choice, choose
+from upside.training.presets import Choice, Named, choose
 from upside.training.trainer import Trainer
+from upside.training.warm_start import WarmStart
 
 Reports = Generator[Report, None, None]
-_RECORDED = (
-    "seed",
-    "seconds",
-    "until",
-    "delay_rewards",
-    "compiled",
-    "eval_episodes",
-    "tensorboard",
-    "device",
-)
+_BASELINE_TRIAL = 20  # steps
 
 
 def training(
-    env: Any, algorithm: str | Algorithm[Any] | None, changes: Mapping[str, Any], options: Options
+    env: Any, algorithm: Named | None, changes: Mapping[str, Any], options: Options
 ) -> Reports:
     """Train, yielding reports. The last is `Finished`. Closing the generator ends the run."""
     folder = RunFolder(options.out) if options.out is not None else None
+    start = WarmStart.open(options.start_from, algorithm, changes) if options.start_from else None
+    if start:
+        algorithm = start.settings(algorithm)
+        if env is None and not options.data:
+            env, options = recorded_environment(start.agent.folder, options)
     _check(env, options, folder)
     source = Source(str(options.data), None) if env is None else resolve(env, options)
     choice = choose(algorithm, changes, source, options)
@@ -61,27 +62,19 @@ def training(
     prepare_jax()
     with contextlib.ExitStack() as stack:
         task = stack.enter_context(Task(source, choice.algorithm, options, options.delay_rewards))
-        compiled = task.compiled is not None or stand_in(source.id) is not None
-        check_memory(
-            choice.algorithm.with_lanes(task.fixed_lanes) if task.fixed_lanes else choice.algorithm,
-            task.codec.spec,
-            compiled=compiled and options.compiled and not choice.algorithm.spans_steps,
-            workers=options.workers or 0,
-        )
+        _check_fit(task, choice, options, start)
         dataset = dataset or (open_logs(options.data, task.codec) if options.data else None)
         if env is None and dataset:
             # The probe would meet a bad row of the first episode without naming its line.
             experience_of(dataset._replace(episodes=dataset.episodes[:1]), task.codec)
-        with task.calibrating():
-            trainer = Trainer(task, choice, options, folder, live=env is not None)
-        logs = _logs(dataset, task)
-        if options.baseline:
-            play_rule(task, options.baseline, evaluation_seeds(1))  # better to fail now than after
+        configuration, placement = _configure(task, choice, options, start, live=env is not None)
+        logs = logs_of(dataset, task)
         if folder:
             stack.enter_context(folder.writing())
             folder.check_free()
-            folder.describe(_description(trainer))
-        yield from trainer.run(lambda: logs)
+            trust.remember(record := record_of(task, folder.path))
+            folder.describe({"environment": record} | configuration.to_json())
+        yield from Trainer(task, configuration, placement, folder).begin(start, logs)
 
 
 def _check(env: Any, options: Options, folder: RunFolder | None) -> None:
@@ -101,6 +94,52 @@ def _check(env: Any, options: Options, folder: RunFolder | None) -> None:
         summary_writer()
 
 
+def _check_fit(task: Task, choice: Choice, options: Options, start: WarmStart | None) -> None:
+    """Refuse what cannot run, before the environment takes a step."""
+    algorithm, spec = choice.algorithm, task.codec.spec
+    if start:
+        task.check_spaces(start.agent.codec)
+    check_memory(
+        algorithm.with_lanes(task.fixed_lanes) if task.fixed_lanes else algorithm,
+        spec,
+        compiled=compiled_env(task, algorithm, options) is not None,
+        workers=options.workers or 0,
+    )
+    if start:
+        start.check(algorithm, spec)
+
+
+def _configure(
+    task: Task, choice: Choice, options: Options, start: WarmStart | None, live: bool
+) -> tuple[Configuration, Placement]:
+    algorithm, budget, preset = choice
+    compiled = compiled_env(task, algorithm, options)
+    probed = task.probe(steps_for(budget if live else 2**31), plain=not live or bool(copy_of(task)))
+    task.codec = start.codec(probed) if start else probed
+    if compiled:
+        task.codec = with_room_for_episodes(task, algorithm)
+    if start and (changed := changes_since(start.agent, task)):
+        task.notes.append(f"Starting from {start.shown}. Note that {changed}.")
+    if options.baseline:
+        _try_baseline(task, options.baseline)
+
+    wanted = lanes = algorithm.plan(task.codec.spec).lanes
+    if task.traits.shared and not options.workers:
+        lanes = min(lanes, MOST_PROCESSES)
+    placement = place(task, lanes, budget, options, compiled is not None)
+    if not compiled and placement.lanes != wanted:
+        algorithm = algorithm.with_lanes(placement.lanes)
+        task.notes.append(f"n_envs is {placement.lanes}, as the environment requires.")
+    return Configuration(algorithm, budget, preset, task.codec, options, compiled, live), placement
+
+
+def _try_baseline(task: Task, rule: Any) -> None:
+    """Let a rule that is going to fail do so before training, not after."""
+    playing = moments(task, Rule(rule), evaluation_seeds(1))
+    with task.accounts.spending("probing"), contextlib.closing(playing):
+        list(itertools.islice(playing, _BASELINE_TRIAL))
+
+
 def _playback(dataset: Dataset, options: Options) -> tuple[Source, Options]:
     """Let logs stand in for the environment that is not there."""
     limit = options.max_episode_steps or max(len(each.rewards) for each in dataset.episodes)
@@ -108,7 +147,7 @@ def _playback(dataset: Dataset, options: Options) -> tuple[Source, Options]:
     return source, options.replace(max_episode_steps=limit, workers=0)
 
 
-def _logs(dataset: Dataset | None, task: Task) -> Trajectory | None:
+def logs_of(dataset: Dataset | None, task: Task) -> Trajectory | None:
     if dataset is None:
         return None
     logs, tally = experience_of(dataset, task.codec)
@@ -117,82 +156,3 @@ def _logs(dataset: Dataset | None, task: Task) -> Trajectory | None:
         f"mean return of {tally.returns / tally.episodes:,.6g}."
     )
     return logs
-
-
-def _description(trainer: Trainer) -> dict[str, Any]:
-    options = trainer.options
-    environment = describe_environment(trainer.task.source, options)
-    trust.remember(environment)
-    data = options.data and (
-        os.path.abspath(options.data) if os.path.exists(options.data) else options.data
-    )
-    return {
-        "environment": environment,
-        "algorithm": trainer.algorithm.name,
-        "preset": trainer.preset,
-        "settings": settings_to_json(trainer.algorithm),
-        "options": {"steps": trainer.budget, "data": data}
-        | {n: getattr(options, n) for n in _RECORDED},
-        "collector": "compiled" if trainer.compiled else "host",
-        "codec": trainer.task.codec.to_json(),
-    }
-
-
-def resuming(run: str | os.PathLike[str], env: Any, given: ResumeOptions) -> Reports:
-    """Go on with a run in its own folder, yielding reports as `training` does."""
-    folder = RunFolder(run)
-    folder.description()
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(folder.writing())
-        description = folder.description()
-        with reading(folder.path / RUN):
-            algorithm = algorithm_from_json(
-                description["algorithm"], description["settings"], given.encoder
-            )
-            codec, recorded = Codec.from_json(description["codec"]), description["options"]
-            compiled = description["collector"] == "compiled"
-            options = Options(**recorded | {"compiled": compiled, "out": folder.shown})
-        budget = options.steps or 0
-        if given.steps is not None:
-            budget, options = given.steps, options.replace(seconds=None)
-        opening = given.replace(max_episode_steps=description["environment"]["max_episode_steps"])
-        if env is None:
-            env, opening = recorded_environment(folder.path, opening)
-        options = options.replace(**opening.for_runs())
-        prepare_jax()
-        task = stack.enter_context(
-            Task(resolve(env, options), algorithm, options, options.delay_rewards)
-        )
-        task.measure()
-        task.adopt(codec)
-        task.codec = codec
-        trainer = Trainer(task, Choice(algorithm, budget, description["preset"]), options, folder)
-        if trainer.algorithm != algorithm or bool(trainer.compiled) != compiled:
-            raise UsageError(f"give {task.source.name} in the form that this run was trained on")
-        check_memory(algorithm, codec.spec, compiled=compiled)
-        task.notes += _doubts(trainer, description)
-
-        def logs() -> Trajectory | None:
-            """Needed only by a run that was stopped before its first checkpoint."""
-            return _logs(open_logs(options.data, codec) if options.data else None, task)
-
-        def record_budget() -> None:
-            limits = {name: getattr(trainer.options, name) for name in ("seconds", "until")}
-            folder.describe(description | {"options": recorded | limits | {"steps": budget}})
-
-        yield from trainer.run(logs, record_budget)
-
-
-def _doubts(trainer: Trainer, description: dict[str, Any]) -> list[str]:
-    """Say why the run may not go on as it would have."""
-    task, reasons = trainer.task, []
-    if changed := [
-        name for name, now in versions().items() if description["versions"].get(name) != now
-    ]:
-        reasons.append(f"the version of {' and '.join(changed)} has changed")
-    if (
-        not (trainer.compiled or task.is_vector)
-        and len({fingerprint(task.make, task.codec) for _ in range(2)}) > 1
-    ):
-        reasons.append(f"a seed does not fix the episodes of {task.source.name}")
-    return [f"The continuation is not exact, since {reason}." for reason in reasons]

@@ -18,8 +18,9 @@ from upside.collect.action_log import ActionLog
 from upside.collect.compiled import CompiledCollector, RolloutStats
 from upside.collect.flat import Flat
 from upside.collect.host import HostCollector
+from upside.core.codec import Codec
 from upside.core.errors import Diverged
-from upside.core.experience import Clock, Tensor, Trajectory
+from upside.core.experience import Clock, Scores, Tensor, Trajectory
 from upside.core.protocols import Algorithm, Imitator, Metrics, Policy
 from upside.core.reports import Tally
 from upside.core.seeds import Purpose, SeedStream
@@ -27,6 +28,7 @@ from upside.core.spec import Spec
 from upside.maths.precision import eval_shape, jit
 from upside.storage.arrays import ArrayFile
 from upside.training.interrupts import DeferredSignals
+from upside.training.offset import OffsetGuard
 
 _SLICE = 0.2  # seconds between chances to show progress
 _INIT, _LEARN = range(2)
@@ -48,6 +50,11 @@ def initial_state(algorithm: Algorithm[Any], spec: Spec, seed: Tensor) -> Any:
     return _firm(algorithm.init(spec, _key(seed, _INIT)))
 
 
+def state_shapes(algorithm: Algorithm[Any], spec: Spec, sized_for: int | None) -> Any:
+    sized = algorithm if sized_for is None else algorithm.within(sized_for)
+    return initial_state.eval_shape(sized, spec, np.uint32(0))
+
+
 @functools.partial(jit, static_argnums=0)
 def _behaviour(algorithm: Algorithm[Any], state: Flat, clock: Clock) -> Flat:
     return Flat.of(_firm(algorithm.behaviour(state.tree, clock)))
@@ -60,11 +67,18 @@ def _policy(algorithm: Algorithm[Any], state: Any) -> Policy:
 
 @functools.partial(jit, static_argnums=0)
 def _learn(
-    algorithm: Algorithm[Any], seed: Tensor, state: Flat, experience: Any, clock: Clock
-) -> tuple[Flat, Metrics]:
-    key = _key(seed, _LEARN, clock.iteration)
-    learned, metrics = _firm(algorithm.learn(state.tree, experience, clock, key))
-    return Flat.of(learned), metrics
+    algorithm: Algorithm[Any],
+    seed: Tensor,
+    state: Flat,
+    guard: OffsetGuard | None,
+    experience: Any,
+    clock: Clock,
+) -> tuple[Flat, OffsetGuard | None, Metrics]:
+    tree, key = state.tree, _key(seed, _LEARN, clock.iteration)
+    if guard:
+        guard, tree, experience = guard(algorithm, tree, experience)
+    learned, metrics = _firm(algorithm.learn(tree, experience, clock, key))
+    return Flat.of(learned), guard, metrics
 
 
 # Only an outermost `jit` takes options, and the compiled loop has its own.
@@ -73,9 +87,17 @@ _learn_alone = jit(_learn, static_argnums=0, donate_argnums=2, compiler_options=
 
 @functools.partial(jit, static_argnums=0, donate_argnums=2)
 def _imitate(
-    algorithm: Imitator[Any], seed: Tensor, state: Any, logs: Trajectory
-) -> tuple[Any, Metrics]:
-    return _firm(algorithm.imitate(state, logs, _key(seed, _INIT, 1)))
+    algorithm: Imitator[Any], seed: Tensor, state: Any, guard: OffsetGuard | None, logs: Trajectory
+) -> tuple[Any, OffsetGuard | None, Metrics]:
+    if guard:
+        guard, state, logs = guard(algorithm, state, logs)
+    state, metrics = _firm(algorithm.imitate(state, logs, _key(seed, _INIT, 1)))
+    return state, guard, metrics
+
+
+@functools.partial(jit, static_argnums=0, donate_argnums=1)
+def _warm_start(algorithm: Algorithm[Any], state: Any, policy: Policy, trained: Any) -> Any:
+    return _firm(algorithm.warm_start(state, policy, trained))
 
 
 class Position(NamedTuple):
@@ -84,6 +106,7 @@ class Position(NamedTuple):
     state: Flat
     lanes: Any
     clock: Clock
+    guard: OffsetGuard | None = None
 
 
 def iterate(
@@ -92,8 +115,8 @@ def iterate(
     """Gather experience with the algorithm's behaviour, and learn from it."""
     policy = _behaviour(algorithm, at.state, at.clock)
     lanes, experience, stats = collect(at.lanes, policy, at.clock.iteration)
-    state, metrics = learn(at.state, experience, at.clock, stats)
-    return Position(state, lanes, at.clock.tick(stats.steps)), metrics, stats
+    state, guard, metrics = learn(at, experience, stats)
+    return Position(state, lanes, at.clock.tick(stats.steps), guard), metrics, stats
 
 
 class Loop(ABC):
@@ -102,12 +125,12 @@ class Loop(ABC):
     position: Position
 
     def __init__(
-        self, algorithm: Algorithm[Any], spec: Spec, seed: int, budget: int, sized_for: int | None
+        self, algorithm: Algorithm[Any], codec: Codec, seed: int, budget: int, sized_for: int | None
     ) -> None:
         """`sized_for` is a number of steps that the run will not pass, if one is known."""
-        release_executables(
-            (algorithm, spec), initial_state, _behaviour, _policy, _learn, _learn_alone, _imitate
-        )
+        self.codec, spec = codec, codec.spec
+        jitted = initial_state, _behaviour, _policy, _learn, _learn_alone, _imitate, _warm_start
+        release_executables((algorithm, spec), *jitted)
         self._settings, self.spec, self.sized_for = algorithm, spec, sized_for
         self.algorithm, self.budget = self._sized(sized_for), budget
         self.plan = algorithm.plan(spec)
@@ -125,7 +148,18 @@ class Loop(ABC):
 
     def start(self) -> Self:
         self.position = self.first_position(self.seed, self.stream)
+        self.guard_offset()
         return self
+
+    def guard_offset(self, seen: Any = None) -> None:
+        """Scores are sums of the environment's own rewards, and need no guard."""
+        if not isinstance(self.plan, Scores):
+            self.position = self.position._replace(guard=OffsetGuard.of(self.codec.rewards, seen))
+
+    def warm_start(self, policy: Policy, trained: Any) -> None:
+        policy = jax.tree.map(np.asarray, policy)  # an agent keeps its own on the CPU
+        state = _warm_start(self.algorithm, self.position.state.tree, policy, trained)
+        self.position = self.position._replace(state=Flat.of(state))
 
     def restore(self, state: Any, sized_for: int | None, lanes: Any, clock: Clock) -> list[str]:
         """Go on from a checkpoint, and return any reasons why that is not exact."""
@@ -141,14 +175,15 @@ class Loop(ABC):
 
     def imitate(self, logs: Trajectory) -> None:
         start = time.perf_counter()
-        state, metrics = _imitate(self.algorithm, self.seed, self.position.state.tree, logs)
-        self.position = self.position._replace(state=Flat.of(jax.block_until_ready(state)))
+        at = self.position
+        state, guard, metrics = _imitate(self.algorithm, self.seed, at.state.tree, at.guard, logs)
+        self.position = at._replace(state=Flat.of(jax.block_until_ready(state)), guard=guard)
         self.phases["logs"] += time.perf_counter() - start
         if not np.isfinite(list(metrics.values())).all():
             raise Diverged
 
     def shapes(self, sized_for: int | None) -> Any:
-        return initial_state.eval_shape(self._sized(sized_for), self.spec, self.seed)
+        return state_shapes(self._settings, self.spec, sized_for)
 
     def policy_shapes(self) -> Any:
         return _policy.eval_shape(self.algorithm, self.shapes(self.sized_for))
@@ -198,7 +233,7 @@ class HostLoop(Loop):
         budget: int,
         sized_for: int | None = None,
     ) -> None:
-        super().__init__(algorithm, collector.spec, seed, budget, sized_for)
+        super().__init__(algorithm, collector.codec, seed, budget, sized_for)
         self.collector = collector
 
     def _first_lanes(self, state: Any, stream: SeedStream) -> ActionLog:
@@ -244,12 +279,12 @@ class HostLoop(Loop):
         self.phases["acting"] += acting
         return self.collector.action_log, experience, _HostStats(steps)
 
-    def _learn(self, state: Any, experience: Any, clock: Clock, stats: Any) -> tuple[Any, Metrics]:
+    def _learn(self, at: Position, experience: Any, stats: Any) -> tuple[Any, ...]:
         start = time.perf_counter()
-        state, metrics = _learn_alone(self.algorithm, self.seed, state, experience, clock)
-        jax.block_until_ready(metrics)
+        learned = _learn_alone(self.algorithm, self.seed, at.state, at.guard, experience, at.clock)
+        jax.block_until_ready(learned[-1])
         self.phases["learning"] += time.perf_counter() - start
-        return state, metrics
+        return learned
 
 
 class CompiledLoop(Loop):
@@ -261,7 +296,7 @@ class CompiledLoop(Loop):
         budget: int,
         sized_for: int | None = None,
     ) -> None:
-        super().__init__(algorithm, collector.spec, seed, budget, sized_for)
+        super().__init__(algorithm, collector.codec, seed, budget, sized_for)
         self.collector, self._iterations = collector, 1
         self._start = jit(self._lanes_for)
         options = loop_options(algorithm, self.spec)
@@ -315,16 +350,14 @@ class CompiledLoop(Loop):
         def collect(lanes: Any, policy: Flat, iteration: Tensor) -> tuple[Any, Any, RolloutStats]:
             return self.collector.collect(self.plan, lanes, policy.tree, stream, iteration)
 
-        def learn(
-            state: Any, experience: Any, clock: Clock, stats: RolloutStats
-        ) -> tuple[Any, Metrics]:
+        def learn(at: Position, experience: Any, stats: RolloutStats) -> tuple[Any, ...]:
             """Learn unless the experience is faulty. A `cond` would copy the replay store."""
             step = functools.partial(
-                _learn, self.algorithm, seed, experience=experience, clock=clock
+                _learn, self.algorithm, seed, experience=experience, clock=at.clock
             )
-            start = state, _zeros_like(eval_shape(step, state)[1])
+            start = at.state, at.guard, _zeros_like(eval_shape(step, at.state, at.guard)[-1])
             sound = (stats.fault[0] == 0).astype(int)
-            return jax.lax.fori_loop(0, sound, lambda _, carry: step(carry[0]), start)
+            return jax.lax.fori_loop(0, sound, lambda _, carry: step(*carry[:2]), start)
 
         once = jit(functools.partial(iterate, self.algorithm, collect, learn))
         last = at.clock.iteration + most
@@ -343,7 +376,7 @@ class CompiledLoop(Loop):
                 (at.lanes, at.clock, metrics, stats.tally + carry[2].tally),
                 (carry[0].lanes, carry[0].clock, carry[1], carry[2].tally),
             )
-            return Position(at.state, lanes, clock), metrics, stats._replace(tally=tally)
+            return at._replace(lanes=lanes, clock=clock), metrics, stats._replace(tally=tally)
 
         metrics, stats = _zeros_like(eval_shape(once, at)[1:])
         return jax.lax.while_loop(going, body, (at, metrics, stats._replace(tally=sums)))

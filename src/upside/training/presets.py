@@ -14,7 +14,10 @@ from upside.core.nesting import check_depth, too_deep
 from upside.core.options import Options
 from upside.core.protocols import Algorithm, Imitator
 from upside.envs import games
-from upside.envs.source import Source, load_object
+from upside.envs.loading import load_object
+from upside.envs.source import Source
+
+Named = str | Algorithm[Any] | type[Algorithm[Any]]
 
 
 class Choice(NamedTuple):
@@ -74,26 +77,40 @@ def _built_in(name: str, source: Source, options: Options) -> tuple[dict[str, An
     return values, used
 
 
-def choose(
-    algorithm: str | Algorithm[Any] | None,
-    changes: Mapping[str, Any],
-    source: Source,
-    options: Options,
-) -> Choice:
+def class_of(algorithm: Named) -> type[Algorithm[Any]]:
+    """Return the class that a name, "file.py:Class", an instance or a class stands for."""
+    found: Any = algorithm
+    if isinstance(algorithm, str):
+        found = load_object(algorithm) if ":" in algorithm else algorithms.named(algorithm)
+    kind = found if isinstance(found, type) else type(found)
+    if not issubclass(kind, Algorithm):
+        raise UsageError(
+            f"give the algorithm as a name, a class or an instance, like PPO(), not {algorithm}"
+        )
+    if not hasattr(kind, "name"):
+        raise UsageError(f'{kind.__name__} needs a name: name: ClassVar[str] = "..."')
+    return kind
+
+
+def with_encoder(changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Load an encoder that is named as "file.py:Name"."""
     if isinstance(own := changes.get("encoder"), str) and own.lower() != "none":
-        changes = {**changes, "encoder": load_object(own)}
+        return {**changes, "encoder": load_object(own)}
+    return dict(changes)
+
+
+def choose(
+    algorithm: Named | None, changes: Mapping[str, Any], source: Source, options: Options
+) -> Choice:
+    changes = with_encoder(changes)
     from_file = read_preset(options.preset) if options.preset else {}
     meant_for = str(from_file.pop("algorithm", "")).strip().lower()
-    algorithm = algorithm or algorithm_meant(None, options.preset)
+    # A preset file may come from anyone, so it names no code to load.
+    kind = class_of(algorithm) if algorithm else algorithms.named(meant_for or "ppo")
     if isinstance(algorithm, Algorithm):
-        kind, values, used = type(algorithm), algorithm.values(), None
-    elif isinstance(algorithm, str):
-        kind = algorithms.named(algorithm)
-        values, used = _built_in(kind.name, source, options)
+        values, used = algorithm.values(), None
     else:
-        raise UsageError(
-            f"give the algorithm as a name or an instance, like PPO(), not {algorithm}"
-        )
+        values, used = _built_in("" if algorithms.is_own(kind) else kind.name, source, options)
     if meant_for not in ("", kind.name):
         raise UsageError(f"{options.preset} is for {meant_for}, not for {kind.name}")
     values |= from_file

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import shlex
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import jax
 import numpy as np
@@ -16,305 +16,290 @@ from upside.collect.compiled import CompiledCollector
 from upside.collect.host import HostCollector
 from upside.core.errors import Diverged, UsageError
 from upside.core.experience import Trajectory
-from upside.core.options import Options
-from upside.core.protocols import Env, Policy
 from upside.core.reports import Finished, Note, Progress, Report, Started
-from upside.envs.compiled.classic import stand_in
-from upside.evaluation.evaluator import EPISODES, Evaluator
-from upside.evaluation.selection import Selector, fell_from_peak, nominate
+from upside.evaluation.evaluator import Evaluator
+from upside.evaluation.selection import confirms
 from upside.storage.files import remove, write_beside, write_json
 from upside.storage.folder import DRAWING, LAST_POLICY, POLICY, RESULT, RunFolder
+from upside.task.placement import Placement
 from upside.task.task import Task
-from upside.training.checkpoint import Checkpoints, TrainerState
-from upside.training.conclusion import Scorer
-from upside.training.history import new_row, recent
+from upside.training.checkpoint import Checkpoints
+from upside.training.conclusion import Kept, judge, select
+from upside.training.configuration import Configuration
 from upside.training.interrupts import DeferredSignals
 from upside.training.loop import CompiledLoop, HostLoop, Loop
-from upside.training.presets import Choice
+from upside.training.state import TrainerState, new_row
+from upside.training.warm_start import WarmStart
 
 _ROWS, _LONGEST_ROW = 100, 200_000  # rows of metrics in a run, and steps in a row
-_JUDGING_LANES = 32
 
 
 class Trainer:
     def __init__(
         self,
         task: Task,
-        choice: Choice,
-        options: Options,
+        configuration: Configuration,
+        placement: Placement,
         folder: RunFolder | None,
-        live: bool = True,
     ) -> None:
-        """`live` is false where logs stand in for the environment, and nothing is scored."""
-        self.task, self.options, self.folder, self.live = task, options, folder, live
-        self.algorithm, self.budget, self.preset = choice
-        spec = task.codec.spec
-        if task.fixed_lanes not in (None, self.algorithm.plan(spec).lanes):
-            self.algorithm = self.algorithm.with_lanes(task.fixed_lanes)
-            task.notes.append(f"n_envs is {task.fixed_lanes}, as the environment fixes it.")
-        self.lanes = self.algorithm.plan(spec).lanes
-        self.compiled = self._compiled_env()
-        self.device = choose_device(options.device, self.algorithm, spec, bool(self.compiled))
-        # Beside a compiled copy, the real environment plays only the final score's episodes.
-        self.host_lanes = _JUDGING_LANES if self.compiled else self.lanes
-        steps = self.budget * (not self.compiled) + int(EPISODES * task.cost.length)
-        self.workers = task.hire(self.host_lanes, steps)
-        self.sampling = self.algorithm.deterministic is False
-        self.checkpoints = folder and Checkpoints(folder)
-
-    def _compiled_env(self) -> Env | None:
-        source = self.task.source
-        if not self.options.compiled or self.options.ray or self.algorithm.spans_steps:
-            return None
-        return self.task.compiled or (None if source.customised else stand_in(source.id))
-
-    def run(
-        self, logs: Callable[[], Trajectory | None], on_resuming: Callable[[], None] | None = None
-    ) -> Iterator[Report]:
-        """Train from the start; or from a checkpoint if `on_resuming` records its budget."""
-        task, options, self._started = self.task, self.options, time.perf_counter()
-        name, collector = task.source.name, self._collector_in_words()
-        yield Started(
-            name,
-            self.algorithm.name,
-            self.preset,
-            self.budget,
-            collector,
-            options.out,
-            options.seconds,
+        self.task, self.configuration, self.folder = task, configuration, folder
+        self.algorithm, self.options = configuration.algorithm, configuration.options
+        self._placement, self._until = placement, self.options.until
+        self._checkpoints = folder and Checkpoints(folder, task.accounts)
+        self._device = choose_device(
+            self.options.device, self.algorithm, task.codec.spec, bool(configuration.compiled)
         )
-        with jax.default_device(self.device):
-            self.loop = loop = self._open_loop()
-            if on_resuming is None or not self._restore(on_resuming):
-                yield from self._begin(logs())
-            # Checks during training get lanes of their own, so that they change nothing in it.
-            training_lanes = loop.collector if isinstance(loop, HostLoop) else None
-            self.evaluator = Evaluator(
-                task, self.host_lanes, training_lanes if task.fixed_lanes else None
+
+    def begin(self, start: WarmStart | None, logs: Trajectory | None) -> Iterator[Report]:
+        """Train from step 0, after taking over another run's policy and learning from logs."""
+        return self._run(self._begin(start, logs))
+
+    def go_on(self) -> Iterator[Report]:
+        """Train on from the folder's checkpoint."""
+        return self._run(self._restore())
+
+    def record_budget(self) -> None:
+        """Write the budget into the run's description, where `resume` may have changed it."""
+        assert self.folder
+        description = self.folder.description()
+        description["options"] |= {
+            "steps": self.configuration.budget,
+            "seconds": self.options.seconds,
+            "until": self._until,
+        }
+        self.folder.describe(description)
+
+    def _run(self, opening: Iterator[Report]) -> Iterator[Report]:
+        configuration, self._started = self.configuration, time.perf_counter()
+        with jax.default_device(self._device):
+            self.loop = self._open_loop()
+            yield Started(
+                self.task.source.name,
+                self.algorithm.name,
+                configuration.preset,
+                configuration.budget,
+                self._collector_in_words(),
+                self.options.out,
+                self.options.seconds,
             )
-            on_a_copy = self.compiled and not task.compiled
-            chooser = (
-                Evaluator(task, self.host_lanes, stand_in=self.compiled)
-                if on_a_copy
-                else self.evaluator
-            )
-            self.selector = Selector(chooser, options.seed)
+            yield from opening
             try:
                 yield from self._train()
                 self._checkpoint()
-                self.evaluator.collector = self.evaluator.collector or training_lanes
                 yield from self._finish()
             except BaseException as failure:
                 self._rescue(failure)
                 raise
 
     def _collector_in_words(self) -> str:
-        place = "" if self.device.platform == "cpu" else ", on the GPU"
-        if not self.live:
-            return "logs alone" + place
-        if self.compiled is None:
-            processes = f"{self.workers + 1} processes" if self.workers else "one process"
-            processes = f"{self.workers} processes on Ray" if self.options.ray else processes
-            return f"{self.lanes} lane{'s' * (self.lanes > 1)} in {processes}{place}"
-        return (
-            "compiled" if self.task.compiled else "a compiled copy, scored on Gymnasium's own"
-        ) + place
+        if not self.configuration.live:
+            words = "logs alone"
+        elif not self.configuration.compiled:
+            words = self._placement.in_words
+        else:
+            words = (
+                "compiled" if self.task.compiled else "a compiled copy, scored on Gymnasium's own"
+            )
+        return words if self._device.platform == "cpu" else f"{words}, on the GPU"
 
     def _open_loop(self) -> Loop:
-        task, seed = self.task, self.options.seed
-        # With a budget in seconds, nothing says how few steps there will be.
-        size = None if self.options.seconds else self.budget
-        if self.compiled:
-            compiled = CompiledCollector(self.compiled, task.codec)
-            return CompiledLoop(self.algorithm, compiled, seed, self.budget, size)
-        host = HostCollector(task.lanes(self.lanes), task.codec)
-        return HostLoop(self.algorithm, host, seed, self.budget, size)
+        compiled, codec = self.configuration.compiled, self.configuration.codec
+        seed, budget = self.options.seed, self.configuration.budget
+        size = None if self.options.seconds else budget  # nothing says how few steps there will be
+        if compiled:
+            collector = CompiledCollector(compiled, codec)
+            return CompiledLoop(self.algorithm, collector, seed, budget, size)
+        host = HostCollector(self._placement.open(), codec)
+        return HostLoop(self.algorithm, host, seed, budget, size)
 
-    def _begin(self, logs: Trajectory | None) -> Iterator[Report]:
-        self.loop.start()
-        self.trainer_state = TrainerState(self.budget, policies={"untrained": self.loop.policy()})
+    def _evaluator(self, compiled: bool, in_training: bool = False) -> Evaluator:
+        """Checks in training get lanes of their own if they can, so that they change nothing."""
+        task, placement = self.task, self._placement
+        open_lanes = task.single if placement.isolated else placement.open
+        evaluator = Evaluator(task, open_lanes, self.configuration.compiled if compiled else None)
+        if isinstance(self.loop, HostLoop) and (task.fixed_lanes or not in_training):
+            evaluator.collector = self.loop.collector
+            evaluator.keeps_lanes |= in_training
+        return evaluator
+
+    def _begin(self, start: WarmStart | None, logs: Trajectory | None) -> Iterator[Report]:
+        loop = self.loop.start()
+        self.state = TrainerState(loop.budget, policies={"untrained": loop.policy()})
+        yield from self._notes()
+        if start:
+            loop.warm_start(start.agent.policy, start.trained_state())
         if logs is not None:
-            yield from self._notes()
-            self.loop.imitate(logs)
-        self._last_sound = self._sound_policy(), 0
+            loop.imitate(logs)
+        self._last = self._present()
         if self.folder:
             self.folder.start_log([], self.options.tensorboard)
-        if logs is not None:
-            # What was learned from the logs competes with whatever training makes of it.
-            self.trainer_state.candidates, self.trainer_state.policies["0"] = (
-                [0],
-                self._last_sound[0],
-            )
+        if start or logs is not None:
+            self.state.keep(0, self._last.policy)  # training may make it worse
             self._checkpoint()
 
-    def _restore(self, record_budget: Callable[[], None]) -> bool:
-        assert self.checkpoints and self.folder
-        trainer_state, notes = self.checkpoints.restore(self.loop)
-        if trainer_state is None:
-            record_budget()
-            self.task.notes.append("The run stopped before its first checkpoint, and starts again.")
-            return False
-        self.trainer_state, steps = trainer_state, self.loop.steps
-        self.task.notes += [f"Resuming at step {steps:,}.", *notes]
-        self._last_sound = self._sound_policy(), steps
-        self._started -= trainer_state.seconds
+    def _restore(self) -> Iterator[Report]:
+        assert self._checkpoints and self.folder
+        with self.task.accounts.spending("replaying"):
+            self.state, notes = self._checkpoints.restore(self.loop)
+        state, steps, budget = self.state, self.loop.steps, self.configuration.budget
+        self._last = self._present()
+        self._started -= state.seconds
         if self.options.seconds:
-            self.loop.budget = trainer_state.budget
-        elif self.budget != trainer_state.budget:
-            if self.budget < steps:
+            self.loop.budget = state.budget
+        elif budget != state.budget:
+            if budget < steps:
                 raise UsageError(
                     f"steps is the new total, and this run has taken {steps:,} already"
                 )
-            if trainer_state.reached:
-                trainer_state.reached, self.options = False, self.options.replace(until=None)
-            record_budget()
-            # A longer run must not lose what the shorter one ended with.
-            trainer_state.candidates.append(steps)
-            trainer_state.budget, trainer_state.policies[str(steps)] = (
-                self.budget,
-                self._last_sound[0],
-            )
+            if state.reached:
+                state.reached, self._until = False, None
+            self.record_budget()
+            state.budget = budget
+            state.keep(steps, self._last.policy)  # a longer run must not lose the shorter one's end
             self._checkpoint()
-        if steps < trainer_state.budget and not trainer_state.reached:
+        if steps < state.budget and not state.reached:
             remove(self.folder.path / RESULT)
-        self.folder.start_log(trainer_state.rows, self.options.tensorboard)
-        return True
+        self.folder.start_log(state.rows, self.options.tensorboard)
+        self.task.notes += [f"Resuming at step {steps:,}.", *notes]
+        yield from self._notes()
 
     def _train(self) -> Iterator[Report]:
-        loop, trainer_state, until = self.loop, self.trainer_state, self.options.until
-        while (
-            logged := int(trainer_state.rows[-1]["steps"]) if trainer_state.rows else 0
-        ) < loop.budget:
-            yield from self._notes()
-            if trainer_state.reached:
-                break
+        loop, state = self.loop, self.state
+        self._checker = self._evaluator(compiled=True, in_training=True)
+        while state.logged_steps < loop.budget and not state.reached:
             stride = max(1, min(loop.budget // _ROWS, _LONGEST_ROW))
-            goal = min((logged // stride + 1) * stride, loop.budget)
-            before = loop.steps, self._seconds()
-            if loop.steps < goal:
+            goal = min((state.logged_steps // stride + 1) * stride, loop.budget)
+            steps, seconds = loop.steps, self._seconds()
+            if steps < goal:
                 loop.advance(goal)
+            if self.configuration.compiled:
+                self.task.accounts.add(loop.steps - steps)
             if self.options.seconds:
-                self._fit_budget_to_time(self.options.seconds, *before)
+                self._fit_budget_to_time(self.options.seconds, steps, seconds)
             if loop.steps >= min(goal, loop.budget):
                 self._log()
-            yield Progress(
-                loop.steps,
-                self._seconds(),
-                recent(trainer_state.rows, "return"),
-                dict(loop.phases),
-                loop.budget,
-            )
-            if self.checkpoints and self.checkpoints.due(loop):
+            mean_return = state.recent("return")
+            yield Progress(loop.steps, self._seconds(), mean_return, dict(loop.phases), loop.budget)
+            if self._checkpoints and self._checkpoints.due(loop):
                 self._checkpoint()
-        yield from self._notes()
-        if trainer_state.reached:
-            yield Note(f"Reached a mean return of {until:g} after {loop.steps:,} steps.")
-        elif until is not None and loop.steps:
-            yield Note(f"The budget ran out before a mean return of {until:g} was confirmed.")
+        if state.reached:
+            yield Note(f"Reached a mean return of {self._until:g} after {loop.steps:,} steps.")
+        elif self._until is not None and loop.steps:
+            yield Note(f"The budget ran out before a mean return of {self._until:g} was confirmed.")
 
     def _fit_budget_to_time(self, allowed: float, steps_before: int, seconds_before: float) -> None:
         """Set the budget to where the pace leads, so that schedules end with the time."""
         steps, seconds = self.loop.steps, self._seconds()
         pace = max((steps - steps_before) / (seconds - seconds_before) / 2, steps / seconds)
-        self.trainer_state.budget = self.loop.budget = steps + max(
-            int(pace * (allowed - seconds)), 0
-        )
+        self.state.budget = self.loop.budget = steps + max(int(pace * (allowed - seconds)), 0)
 
     def _log(self) -> None:
         """Test `until` if that is due, then take the row and the answer in as one change."""
-        loop, trainer_state, until = self.loop, self.trainer_state, self.options.until
-        policy, reached, next_check = self._sound_policy(), False, trainer_state.next_check
-        if until is not None and self.selector.check_is_due(trainer_state, loop.steps, until):
+        loop, state, until = self.loop, self.state, self._until
+        now, reached, next_check = self._present(), False, state.next_check
+        if until is not None and (
+            self._checker.is_compiled or state.check_is_due(loop.steps, until)
+        ):
             start = time.perf_counter()
-            reached, pause = self.selector.confirms(
-                policy, self.sampling, until, len(trainer_state.rows)
-            )
+            with self.task.accounts.spending("until"):
+                reached, pause = confirms(
+                    self._checker,
+                    now.policy,
+                    now.sampling,
+                    until,
+                    self.options.seed,
+                    len(state.rows),
+                )
             loop.phases["evaluation"] += time.perf_counter() - start
             next_check = loop.steps + pause
         with DeferredSignals():
             row = new_row(loop.steps, self._seconds(), loop.tally, loop.metrics)
             loop.close_row()
-            trainer_state.rows.append(row)
-            trainer_state.reached, trainer_state.next_check = reached, next_check
-            nominate(trainer_state, policy, self.algorithm.candidates, self.algorithm.earliest_best)
-            self._last_sound = policy, loop.steps
+            state.rows.append(row)
+            state.reached, state.next_check = reached, next_check
+            state.nominate(now.policy, self.algorithm.candidates, self.algorithm.earliest_best)
+            self._last = now
             if self.folder:
                 self.folder.log(row)
 
     def _finish(self) -> Iterator[Report]:
         """Choose the policy to keep, and score it beside its yardsticks."""
-        (policy, steps), verdict = self._last_sound, None
-        if self.live:
-            scorer = Scorer(
-                self.task,
-                self.evaluator,
-                self.selector,
-                self.algorithm,
-                self.options,
-                self.trainer_state,
-            )
-            policy, steps, self.sampling, verdict = yield from scorer.conclude(
-                policy, steps, self._seconds()
-            )
-        agent = self._save(policy, steps, POLICY)
+        configuration, kept, verdict = self.configuration, self._last, None
+        if configuration.live:
+            yield Note("Scoring on fresh episodes…")
+            evaluator = self._evaluator(compiled=False)
+            chooser = self._checker if self._checker.is_compiled else evaluator
+            kept = select(chooser, configuration, self.state, self._last)
+            if kept.steps != self._last.steps:
+                yield Note(f"The policy of step {kept.steps:,} scored above the last, and is kept.")
+            final = chooser if self.task.compiled else evaluator
+            verdict = yield from judge(final, configuration, self.state, kept)
+        agent = self._save(kept, POLICY)
         agent.verdict = verdict
-        if self.folder and self.checkpoints:
-            self._save(*self._last_sound, LAST_POLICY)
+        if self.folder and self._checkpoints:
+            self._save(self._last._replace(sampling=kept.sampling), LAST_POLICY)
             timing = {"steps": self.loop.steps, "seconds": self._seconds()}
             write_json(self.folder.path / RESULT, timing | (verdict.to_json() if verdict else {}))
-            self.checkpoints.keep_only_latest()
-        yield Finished(agent, verdict, self.loop.steps, self._seconds(), self.trainer_state.reached)
+            self._checkpoints.keep_only_latest()
+        yield Finished(agent, verdict, self.loop.steps, self._seconds(), self.state.reached)
 
     def _notes(self) -> Iterator[Report]:
         while self.task.notes:
             yield Note(self.task.notes.pop(0))
 
-    def _sound_policy(self) -> Policy:
+    def _present(self) -> Kept:
+        """Return the loop's policy, unless its numbers are no longer finite."""
         policy = self.loop.policy()
         if not all(np.isfinite(array).all() for array in jax.tree.leaves(policy)):
             raise Diverged
-        return policy
+        return Kept(policy, self.loop.steps, self.algorithm.deterministic is False)
 
-    def _save(self, policy: Policy, steps: int, name: str) -> Agent:
-        agent = Agent(self.algorithm, self.task.codec, policy, not self.sampling, steps)
+    def _agent(self, kept: Kept) -> Agent:
+        codec = self.configuration.codec
+        agent = Agent(self.algorithm, codec, kept.policy, not kept.sampling, kept.steps)
+        agent.folder = self.folder.path if self.folder else None
+        return agent
+
+    def _save(self, kept: Kept, name: str) -> Agent:
+        agent = self._agent(kept)
         if self.folder:
             agent.write(self.folder.path / name)
-            agent.folder = self.folder.path
             name_of = agent.codec.observations.field_at
-            if name == POLICY and (picture := self.algorithm.draw(policy, name_of)):
+            if name == POLICY and (picture := self.algorithm.draw(kept.policy, name_of)):
                 write_beside(self.folder.path / DRAWING, picture.encode())
         return agent
 
-    def _save_policies(self, last: Policy, steps: int) -> None:
-        """Until the race at the end, the best is judged by the training return."""
-        trainer_state = self.trainer_state
+    def _best_so_far(self, last: Kept) -> Kept:
+        """Until the selection at the end, the best is judged by the training return."""
+        peak = self.state.lost_peak
+        return last._replace(policy=self.state.policies[str(peak)], steps=peak) if peak else last
+
+    def _save_policies(self, last: Kept) -> None:
         if self.folder and not (self.folder.path / RESULT).exists():
-            best = (
-                trainer_state.peak if trainer_state.peak and fell_from_peak(trainer_state) else None
-            )
-            self._save(
-                *((trainer_state.policies[str(best)], best) if best else (last, steps)), POLICY
-            )
-            self._save(last, steps, LAST_POLICY)
+            self._save(self._best_so_far(last), POLICY)
+            self._save(last, LAST_POLICY)
 
     def _checkpoint(self) -> None:
-        if self.checkpoints:
+        if self._checkpoints:
             with DeferredSignals():
-                policy, self.trainer_state.seconds = self._sound_policy(), self._seconds()
-                self.checkpoints.save(self.loop, self.trainer_state)
-                self._save_policies(policy, self.loop.steps)
+                now, self.state.seconds = self._present(), self._seconds()
+                self._checkpoints.save(self.loop, self.state)
+                self._save_policies(now)
 
     def _rescue(self, failure: BaseException) -> None:
-        """Save a run that is ending early, as far as it is sound."""
+        """Hand over the agent of a run that is ending early, and save what is sound."""
+        last = self._last
+        with contextlib.suppress(Diverged, RuntimeError):
+            last = last if isinstance(failure, Diverged) else self._present()
+        failure.agent = self._agent(self._best_so_far(last))  # type: ignore[attr-defined]
         if self.folder is None:
+            failure.add_note(f"This exception's `agent` is trained up to step {last.steps:,}.")
             return
         folder = self.folder.shown
         with contextlib.suppress(OSError, Diverged, RuntimeError):
             if isinstance(failure, Diverged):
-                self._save_policies(*self._last_sound)
-                failure.add_note(
-                    f"The policy is saved up to step {self._last_sound[1]:,} in {folder}."
-                )
+                self._save_policies(last)
+                failure.add_note(f"The policy is saved up to step {last.steps:,} in {folder}.")
             else:
                 self._checkpoint()
                 saved = f"The run is saved up to step {self.loop.steps:,}."

@@ -35,7 +35,9 @@ class WorkerGroup:
         self.steps_taken = 0  # in the check
         self._parcel, self._started = parcel, False
 
-    def check(self, probed: Codec, codec: Codec, side: Sequence[int] | None, in_company: bool) -> str | None:
+    def check(
+        self, probed: Codec, codec: Codec, side: Sequence[int] | None, in_company: bool
+    ) -> str | None:
         """Wait for the workers, and return any reason not to use them.
 
         The first repeats the probe's side play, whose checksums are given if it can be repeated.
