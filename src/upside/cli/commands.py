@@ -134,7 +134,8 @@ def export(arguments: Namespace) -> Result:
 def check(arguments: Namespace) -> Result:
     perception = Perception(**pairs(arguments.set, "--set"))
     options, data = EnvOptions(**given(arguments, EnvOptions)), {}
-    for name, label, data[name], text in inspect_environment(arguments.env, perception, options):
+    for name, label, value, text in inspect_environment(arguments.env, perception, options):
+        data[name] = value
         print(
             f"{label:<19}{printable(text)}",
             file=sys.stderr if arguments.json else sys.stdout,

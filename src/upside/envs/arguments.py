@@ -26,12 +26,8 @@ class Factory:
 
     def __init__(self, function: Callable[..., Any], kwargs: Mapping[str, Any]) -> None:
         if isinstance(function, functools.partial):
-            function, kwargs = (
-                functools.partial(function.func, *function.args)
-                if function.args
-                else function.func,
-                function.keywords | dict(kwargs),
-            )
+            inner, args, kwargs = function.func, function.args, function.keywords | dict(kwargs)
+            function = functools.partial(inner, *args) if args else inner
         self.function, self.kwargs = function, dict(kwargs)
         self._shared: set[str] | None = None  # large arguments that the constructor leaves alone
         self._had: dict[int, Any] = {}

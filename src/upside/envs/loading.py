@@ -152,7 +152,7 @@ def _name_and_folders(path: Path) -> tuple[str, list[str]]:
 
 
 def _folder_above(path: Path, *names: str) -> str | None:
-    """Return the nearest folder that holds one of these. A shared one such as /tmp is no project."""
+    """Return the nearest folder that holds one of these. A shared one like /tmp is no project."""
     for folder in path.parents:
         if folder.stat().st_mode & stat.S_ISVTX:
             break
@@ -177,7 +177,7 @@ def _import_file(path: Path, name: str) -> ModuleType:
     for known, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
         alike = isinstance(file, str) and file.endswith(path.name) and known != "__main__"
-        if alike and Path(file).resolve() == path:
+        if alike and Path(str(file)).resolve() == path:
             return module
     top, *rest = name.split(".")
     home = path.parents[len(rest) - 1] if rest else path

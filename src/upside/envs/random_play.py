@@ -43,7 +43,8 @@ class GlobalGenerators(NamedTuple):
 
     @classmethod
     def seeded(cls, seed: int) -> Self:
-        numpy = np.random.RandomState(type(np.random.get_bit_generator())(seed))
+        kind = getattr(np.random, np.random.get_state(legacy=False)["bit_generator"])
+        numpy = np.random.RandomState(kind(seed))
         return cls(random.Random(seed).getstate(), numpy.get_state(legacy=False))
 
     def install(self) -> None:

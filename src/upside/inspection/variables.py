@@ -110,7 +110,7 @@ class Variables:
             yield name, namespace.get(name.attribute)
 
     def snapshot(self) -> dict[str, Any]:
-        """Return what the variables hold now, by path. A copy that is only listed shares nothing."""
+        """Return what the variables hold, by path. A copy that is only listed shares nothing."""
         values: dict[str, Any] = {}
         for name, value in self.items():
             if not isinstance(value, types.FunctionType) or enclosed(value):
@@ -129,9 +129,10 @@ class Variables:
                     special = attribute.startswith("__") or attribute in _CACHES
                     if not special or isinstance(value, types.FunctionType):
                         yield Name(base.__module__, base.__qualname__, attribute), vars(base)
-        elif isinstance(code, types.FunctionType):
-            if self._is_followed(code.__globals__.get("__name__")):
-                yield from self._globals_of(code)
+        elif isinstance(code, types.FunctionType) and self._is_followed(
+            code.__globals__.get("__name__")
+        ):
+            yield from self._globals_of(code)
 
     def _globals_of(self, function: types.FunctionType) -> Iterator[tuple[Name, Mapping[str, Any]]]:
         names = names_in(function)

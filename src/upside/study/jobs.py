@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 from upside.core.errors import UpsideError
 from upside.core.options import EvaluationOptions, Options, ResumeOptions
 from upside.core.reports import Finished, Progress
-from upside.envs.source import load_object
+from upside.envs.loading import load_object
 from upside.evaluation.saved import evaluations
 from upside.storage.folder import RUN
-from upside.training.launch import resuming, training
+from upside.training.launch import training
+from upside.training.resuming import resuming
 from upside.workers.main import connect
 
 # One thread a run: results then do not depend on the cores of the machine that makes them.

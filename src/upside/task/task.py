@@ -69,7 +69,7 @@ class Task(contextlib.AbstractContextManager):
             self.closing = self.closing.pop_all()
 
     def _maker(self, env: Any) -> Callable[[], Any]:
-        """Return a function that makes an environment for one lane, until the probe knows better."""
+        """Return a function that makes an environment for a lane, until the probe knows better."""
         self._registration = None
         if is_vector(env):
             if self.codec.perception.action_repeat > 1:
@@ -113,7 +113,7 @@ class Task(contextlib.AbstractContextManager):
                 )
 
     def adopt(self, codec: Codec) -> None:
-        """Perceive the environment as a trained policy does, under the time limit that it has now."""
+        """Perceive the environment as a trained policy does, under its present time limit."""
         self.check_spaces(codec)
         limited = self.codec.limited
         limit = self.codec.limit if limited or codec.limited else codec.limit
@@ -142,7 +142,7 @@ class Task(contextlib.AbstractContextManager):
         return calibrated(self.codec, probe.main)
 
     def _probe_vector(self, probe: Probe, codec: Codec) -> Traits:
-        copies = getattr(getattr(self.vector, "unwrapped", None), "envs", ())
+        copies = getattr(getattr(self.vector, "unwrapped", None), "envs", [])
         if len(copies) > 1 and isinstance(self.vector.unwrapped, gym.vector.SyncVectorEnv):
             inner = describe(
                 copies[0], Perception(drop_keys=codec.perception.drop_keys), None, False
@@ -162,8 +162,8 @@ class Task(contextlib.AbstractContextManager):
             if self._pristine is None or not probe.copies_faithfully(original, self._pristine):
                 self._pristine = None
                 self.run_alone(
-                    f"This instance of {env_name(original)} cannot be copied faithfully, so it runs "
-                    "alone. Give a function that makes one, and many copies will run side by side."
+                    f"This instance of {env_name(original)} cannot be copied faithfully, so it "
+                    "runs alone. Give a function that makes one, and many will run side by side."
                 )
                 return probe.traits(original, None)
             self.make = functools.partial(copy.deepcopy, self._pristine)
@@ -239,13 +239,11 @@ class Task(contextlib.AbstractContextManager):
         return lanes
 
     def single(self, codec: Codec | None = None) -> Pool:
-        """Open one lane in this process, in place of the last, on a new instance if there can be."""
+        """Open one lane here, in place of the last, on a new instance if there can be one."""
         if self.vector is not None:
             raise UsageError("this needs a single environment, not a vector environment")
-        if self._first is not None and self._owns_first:  # it has not run, or is one of a kind
-            make = functools.partial(Borrowed, self._first)
-        else:
-            make = self.make
+        kept = self._first is not None and self._owns_first  # it has not run, or is one of a kind
+        make = functools.partial(Borrowed, self._first) if kept else self.make
         for lanes in self._open_lanes if self.fixed_lanes else self._singles:
             lanes.close()
         self._singles = [self.opened(Pool(1, codec or self.codec, make))]

@@ -83,7 +83,7 @@ def place(task: Task, lanes: int, budget: int, options: Options, compiled: bool)
 
 
 def with_room_for_episodes(task: Task, algorithm: Algorithm[Any]) -> Codec:
-    """Size a compiled loop's arrays for whole episodes, where no time limit says how long they are."""
+    """Size a compiled loop's arrays for whole episodes, where no time limit does."""
     codec = task.codec
     if codec.limited or not isinstance(algorithm.plan(codec.spec), Episodes):
         return codec

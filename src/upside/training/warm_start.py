@@ -40,7 +40,7 @@ class WarmStart(NamedTuple):
         return dataclasses.replace(probed, origin=theirs.origin, unit=theirs.unit)
 
     def check(self, algorithm: Algorithm[Any], spec: Spec) -> None:
-        """Refuse settings under which the old weights would not fit, or would mean something else."""
+        """Refuse settings under which the old weights would not fit, or would act otherwise."""
         old, new = self.agent.algorithm.values(), algorithm.values()
         changed = [name for name in new if new[name] != old.get(name)]
         fresh = eval_shape(lambda: algorithm.policy(algorithm.init(spec, jax.random.key(0))))
