@@ -16,6 +16,8 @@ from upside.collect.host import HostCollector
 from upside.core.reports import Progress
 from upside.envs.source import resolve
 from upside.storage.folder import RunFolder
+from upside.task.placement import Placement
+from upside.task.probe import FEWEST_STEPS
 from upside.task.task import Task
 from upside.training.launch import training
 from upside.training.loop import HostLoop
@@ -49,10 +51,10 @@ def host_loop(env, algorithm, steps=10_000, seed=0, **options):
     prepare_jax()
     options = upside.Options(**options)
     with Task(resolve(env, options), algorithm, options, options.delay_rewards) as task:
-        lanes = algorithm.plan(task.codec.spec).lanes
-        if options.workers:
-            assert task.hire(lanes, steps) == options.workers
-        collector = HostCollector(task.lanes(lanes), task.codec)
+        task.codec = task.probe(FEWEST_STEPS)
+        placement = Placement(task, algorithm.plan(task.codec.spec).lanes, steps)
+        collector = HostCollector(placement.open(), task.codec)
+        assert not options.workers or f"{options.workers + 1} processes" in placement.in_words
         assert not task.notes
         yield HostLoop(algorithm, collector, seed, steps).start()
 

@@ -14,11 +14,11 @@ from tasks import assert_same, play, train
 import upside
 from upside import algorithms
 from upside.core.codec import Codec
-from upside.envs.probe import _number_scales
 from upside.evaluation.playing import Commanded, moments
 from upside.evaluation.saved import task_for
 from upside.exporting.runner import Exported
 from upside.networks.encoder import Normaliser, blank_time_step
+from upside.task.scales import number_scales
 
 # benchmarks/awkward.py trains them all on three seeds, with the slow ChannelsFirst.
 LEARNABLE = [
@@ -210,7 +210,7 @@ def test_a_repeated_action_stops_when_it_becomes_illegal():
 
 def test_the_far_tail_of_a_bump_is_not_taken_for_its_scale():
     tail = np.exp(-(np.linspace(8, 9, 50) ** 2))[:, None]
-    assert _number_scales(tail) == ((), ())
+    assert number_scales(tail) == ((), ())
 
 
 def test_only_zeros_and_ones_are_spared_the_full_standardising():

@@ -179,4 +179,4 @@ def test_an_async_vector_gives_its_limit_and_is_refused_if_it_ignores_resets():
     with contextlib.closing(env), opened(env) as task:
         assert task.codec.limit == 7
         with pytest.raises(upside.UsageError, match="shared_memory=True"):
-            task.lanes(1)
+            task.probe(1)

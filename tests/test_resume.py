@@ -30,18 +30,19 @@ from tasks import (
 import upside
 from upside.cli.main import run as run_command
 from upside.core.experience import Clock
+from upside.core.options import ResumeOptions
 from upside.core.reports import Note
-from upside.evaluation.selection import fell_from_peak, nominate
 from upside.storage.folder import RunFolder
-from upside.training import checkpoint, launch
-from upside.training.checkpoint import TrainerState
+from upside.training import checkpoint
 from upside.training.loop import Loop
+from upside.training.resuming import resuming
+from upside.training.state import TrainerState
 
 STEPS = 4000
 
 
 def notes_of_resuming(run, env=None):
-    reports = launch.resuming(run, env, launch.ResumeOptions())
+    reports = resuming(run, env, ResumeOptions())
     return " ".join(report.text for report in reports if isinstance(report, Note))
 
 
@@ -218,10 +219,10 @@ def test_steps_are_counted_past_two_to_the_31(compiled, monkeypatch):
 def test_the_policy_of_the_peak_is_kept_and_contends_after_a_fall():
     trainer_state = TrainerState(budget=1000)
     for step, score in enumerate([1, 3, 5, 7, 9, 9, 9, 9, 9, 10, 9, 9, 2, 2], 1):
-        assert not fell_from_peak(trainer_state) or step > 11
+        assert not trainer_state.lost_peak or step > 11
         trainer_state.rows.append({"steps": step, "episodes": 32, "return": score})
-        nominate(trainer_state, f"policy {step}", wanted=0)
-    assert fell_from_peak(trainer_state) and trainer_state.policies == {"10": "policy 10"}
+        trainer_state.nominate(f"policy {step}", wanted=0)
+    assert trainer_state.lost_peak and trainer_state.policies == {"10": "policy 10"}
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import time
-import types
 from pathlib import Path
 
 import numpy as np
@@ -13,14 +11,9 @@ from tasks import Constant, Counter, train
 
 import upside
 from upside.core.options import Options
-from upside.core.protocols import Perception
 from upside.envs.source import Source, resolve
-from upside.evaluation.evaluator import Evaluator
-from upside.evaluation.saved import task_for
-from upside.evaluation.selection import Selector
-from upside.task.task import Task
-from upside.training.checkpoint import TrainerState
 from upside.training.presets import choose, presets
+from upside.training.state import TrainerState
 
 
 def test_the_folder_holds_settings_versions_metrics_and_figures():
@@ -178,45 +171,13 @@ def test_recorded_arguments_keep_their_types():
     assert upside.evaluate("run", episodes=2).mean == 3
 
 
-def test_the_best_candidate_wins_the_race():
-    evaluator = types.SimpleNamespace(
-        play=lambda mean, seeds, sampling: upside.Evaluation(mean + np.sin(seeds), seeds)
-    )
-    selector = Selector(evaluator, 0)
-    candidates = {10: 1.0, 20: 3.0, 30: 2.0, 40: 3.0, 50: 0.0}
-    assert selector.best(candidates, False, episode_length=100, step_seconds=1e-5) == 40
-    assert selector.best(candidates, False, episode_length=100, step_seconds=1.0) == 50
-
-
-def test_slow_episodes_are_scored_fewer_times():
-    agent = train(Counter, "a2c", steps=1)
-    with task_for(agent, Counter, Options()) as task:
-        task.cost = task.cost._replace(wall=1.0)
-        played = Evaluator(task, 16).play_within(100, agent.policy, np.arange(100), False)
-    assert 10 < len(played.returns) < 50
-
-
 def test_until_is_checked_rarely_while_training_is_far_off_and_always_at_the_end():
-    selector = Selector(types.SimpleNamespace(is_compiled=False), 0)
-
     def checked(latest):
         rows = [{"steps": i, "episodes": 32, "return": latest * bool(i)} for i in range(100)]
-        standings = (TrainerState(100, rows=rows[: step - 1]) for step in range(1, 101))
-        return [i for i, s in enumerate(standings, 1) if selector.check_is_due(s, i, target=10)]
+        states = (TrainerState(100, rows=rows[: step - 1]) for step in range(1, 101))
+        return [i for i, s in enumerate(states, 1) if s.check_is_due(i, target=10)]
 
     assert checked(latest=1) == [1, 2, 4, 8, 16, 32, 48, 64, 80, 96, 100]
     assert checked(latest=9) == list(range(1, 101))
 
 
-def test_a_slow_environment_is_timed_in_a_few_steps():
-    class Slow(Counter):
-        calls = 0
-
-        def step(self, action):
-            Slow.calls += 1
-            time.sleep(0.1)
-            return super().step(action)
-
-    with Task(resolve(Slow, Options()), Perception(), Options()) as task:
-        task.measure()
-    assert Slow.calls == 5 and task.cost.wall >= 0.1

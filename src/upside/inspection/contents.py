@@ -65,9 +65,12 @@ class Contents:
             self.code.append(value)
         elif depth and len(self.values) < _MOST_VALUES and id(value) not in self.objects:
             self.objects[id(value)] = value
-            self.values[path] = self._summary(value)
             self.code.append(value if isinstance(value, types.FunctionType) else type(value))
-            for name, child in self._children(value):
+            try:
+                self.values[path], children = self._summary(value), list(self._children(value))
+            except Exception:  # reading may run anyone's code, or meet a thread that writes
+                self.values[path], children = type(value).__name__, []
+            for name, child in children:
                 self._read(child, path + name, depth - 1)
 
     def _summary(self, value: Any) -> Any:
@@ -156,7 +159,7 @@ def _code_digest(code: types.CodeType) -> str:
 def _attributes(value: Any) -> Mapping[str, Any]:
     """Return the attributes that can bear on an environment's behaviour."""
     kind = type(value)
-    package = str(kind.__module__).partition(".")[0]
+    package = str(getattr(kind, "__module__", "")).partition(".")[0]
     if isinstance(value, functools.partial):
         return {"func": value.func, "args": value.args, "keywords": value.keywords}
     if isinstance(value, property):
