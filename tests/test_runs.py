@@ -179,5 +179,3 @@ def test_until_is_checked_rarely_while_training_is_far_off_and_always_at_the_end
 
     assert checked(latest=1) == [1, 2, 4, 8, 16, 32, 48, 64, 80, 96, 100]
     assert checked(latest=9) == list(range(1, 101))
-
-
