@@ -44,17 +44,20 @@ def test_ppo_solves(name):
 
 
 @pytest.mark.parametrize("name", BROKEN)
-@pytest.mark.parametrize("algorithm", algorithms.CLASS_NAMES)
-def test_a_broken_environment_is_named(name, algorithm):
-    def make():
-        env = CASES[name].make()
-        if algorithm == "sac":
-            env.action_space = spaces.Box(-1, 1, ())
-        return env
+def test_a_broken_environment_is_named(name):
+    with pytest.raises(upside.UpsideError, match=CASES[name].error):
+        train(CASES[name].make)
 
-    with pytest.raises(upside.UpsideError) as failure:
-        train(make, algorithm)
-    assert re.search(CASES[name].error, str(failure.value))
+
+@pytest.mark.parametrize("name", ["NanReward", "InfiniteObservation", "RaisesInStep"])
+@pytest.mark.parametrize("algorithm", ["ppo", "reinforce", "es"])  # one for each plan
+def test_a_fault_that_the_probe_does_not_meet_is_named_in_training(name, algorithm):
+    class Later(CASES[name].make):
+        total = -400
+
+    with pytest.raises(upside.EnvironmentFault, match=CASES[name].error) as failure:
+        train(Later, algorithm, settings={"n_envs": 2})
+    assert failure.value.agent.steps > 0
 
 
 class Everything(awkward_envs.MaskInInfo):

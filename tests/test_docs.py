@@ -87,7 +87,9 @@ def test_the_code_runs(name, monkeypatch):
         names["agent"] = trained()
 
     for language, code in blocks(page, "python", "console"):
-        if language == "python":
+        if file := re.match(r"# (\w+\.py)\n", code):
+            Path(file[1]).write_text(code, "utf-8")
+        elif language == "python":
             exec(code, names)
         for line in re.findall(r"(?:^\$|&&) upside (.*)", code, re.M):
             run_briefly(line)
