@@ -60,7 +60,8 @@ def compare(parser: Parser) -> None:
         "--algos",
         nargs="+",
         metavar="NAMES",
-        help="Such as ppo,dqn,ppo:gamma=0.9:n_steps=64. Default: one that fits from each family.",
+        help="Such as ppo,dqn,ppo:gamma=0.9:n_steps=64,file.py:Class. "
+        "Default: one that fits from each family.",
     )
     _add_set(parser, "Change the settings of every algorithm.")
     add_flags(parser, StudyOptions, without=("preset",))
@@ -71,14 +72,16 @@ def tune(parser: Parser) -> None:
     parser.add_argument("env", metavar="ENV", help=_ENV)
     parser.add_argument("--algo", default="ppo", metavar="NAME", help=_ALGORITHM)
     _add_set(parser, "Fix settings, which are then not searched.")
-    add_flags(parser, TuneOptions, without=("preset", "until", "baseline", "tensorboard"))
+    add_flags(
+        parser, TuneOptions, without=("preset", "until", "baseline", "tensorboard", "start_from")
+    )
 
 
 def report(parser: Parser) -> None:
     """Write one HTML page about a run or a study, with its plots and a CSV."""
     parser.add_argument("run", metavar="FOLDER", help="A run or a study.")
     parser.add_argument("--out", metavar="PATH", help="The folder to write to. Default: the same.")
-    _add_reopening(parser, encoder=False)
+    _add_reopening(parser)
     add_flags(parser, EnvOptions)
 
 

@@ -31,12 +31,13 @@ def _told(result: Study | Tuning) -> Result:
 
 
 def train(arguments: Namespace) -> Result:
-    if arguments.env is None:
-        raise UsageError("--seeds needs an environment, to score each seed in")
     options, settings = given(arguments, StudyOptions), pairs(arguments.set, "--set")
-    algorithm = algorithm_meant(arguments.algo, options.get("preset"))
+    if arguments.env is None and "start_from" not in options:
+        raise UsageError("--seeds needs an environment, to score each seed in")
+    as_before = "start_from" in options and not arguments.algo
+    entries = None if as_before else [algorithm_meant(arguments.algo, options.get("preset"))]
     return _told(
-        studies.compare(arguments.env, [algorithm], settings=settings, report=False, **options)
+        studies.compare(arguments.env, entries, settings=settings, report=False, **options)
     )
 
 
@@ -57,9 +58,9 @@ def resume(arguments: Namespace) -> Result:
 
 
 def report(arguments: Namespace) -> Result:
-    page = studies.write_report(
-        arguments.run, arguments.env, out=arguments.out, **given(arguments, EnvOptions)
-    )
-    return {
-        "report": str(page)
-    }, f"The report is {page}, with its figures and results.csv beside it."
+    options = given(arguments, EnvOptions) | {
+        "algorithm": arguments.algo,
+        "encoder": arguments.encoder,
+    }
+    page = studies.write_report(arguments.run, arguments.env, out=arguments.out, **options)
+    return {"report": str(page)}, f"The report is {page}, with its plots and results.csv beside it."

@@ -98,7 +98,7 @@ def _html(study: Study, plots: list[Exhibit], exhibits: list[Exhibit], omissions
         verdict = " ".join(result.get("remarks", ["There is no score yet."]))
         tables = [_scores(result)] if "mean" in result else []
     else:
-        verdict, method = study.verdict, _OF_SEEDS
+        verdict, method = " ".join([study.verdict, *study.remarks]), _OF_SEEDS
         tables = [rows for rows in (study.summary(), study.improvement_table()) if rows[1:]]
     described = {
         entry.label: each

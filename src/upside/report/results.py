@@ -125,6 +125,16 @@ class Study:
             if run.problem
         ]
 
+    @property
+    def remarks(self) -> list[str]:
+        """Name the entries whose scores leave out the rest of some episodes."""
+        return [
+            f"{entry.label}: {cut:,} of {sum(run.result['episodes'] for run in entry.scored):,} "
+            "scored episodes did not end, and were cut. max_episode_steps sets another limit."
+            for entry in self.entries
+            if (cut := sum(run.result.get("cut", 0) for run in entry.scored))
+        ]
+
     def redacted(self, text: str) -> str:
         """Hide the secrets of the environment's arguments in a text that may quote them."""
         for record in (self.folder / STUDY, self.folder / RUN):
@@ -166,6 +176,7 @@ class Study:
             "winner": self.winner,
             "verdict": self.verdict,
             "problems": self.problems,
+            "remarks": self.remarks,
         }
 
     def summary(self) -> list[list[str]]:
@@ -198,7 +209,7 @@ class Study:
 
     def __str__(self) -> str:
         blocks = [table(rows) for rows in (self.summary(), self.improvement_table()) if rows[1:]]
-        blocks.append([*self.problems, *[self.verdict] * (len(self.entries) > 1)])
+        blocks.append([*self.problems, *self.remarks, *[self.verdict] * (len(self.entries) > 1)])
         return printable("\n\n".join("\n".join(lines) for lines in blocks if lines))
 
     def csv(self) -> str:

@@ -2,197 +2,106 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Mapping
-from concurrent.futures import as_completed
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Self
+import itertools
+from collections.abc import Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Any
 
-from upside.core.errors import UsageError
-from upside.core.options import Options, ResumeOptions, StudyOptions
-from upside.core.protocols import Algorithm, Perception
-from upside.core.secrets import redacted
-from upside.core.spec import Spec
-from upside.envs.source import Source, resolve
+from upside.core.errors import Damaged, UsageError
+from upside.core.options import Options, ResumeOptions
 from upside.evaluation.evaluator import EPISODES
-from upside.evaluation.saved import describe_environment, reopening
 from upside.report.results import Study
 from upside.report.text import duration, number
 from upside.storage import trust
 from upside.storage.files import read_json, reading, remove, subfolder, write_beside
 from upside.storage.folder import FAILURE, RESULT, STUDY, RunFolder
-from upside.study.executors import executor
-from upside.study.jobs import Job
-from upside.study.plan import Entrant, Entrants, entrants, holding, read_study, run_folder
-from upside.task.task import Task
-from upside.training.presets import Choice, choose
-
-Say = Callable[[str], None]
-_SHARED = (
-    "steps",
-    "seconds",
-    "until",
-    "data",
-    "preset",
-    "delay_rewards",
-    "compiled",
-    "eval_episodes",
-    "tensorboard",
-    "device",
-)
+from upside.study.conditions import Conditions
+from upside.study.entrants import Entrant, Entrants, OwnCode, entrants, one_from_each_family
+from upside.study.executors import Executor, Say, executor
+from upside.study.jobs import Job, JobResult
+from upside.study.plan import Plan, holding, read_study, recorded_options, run_folder
+from upside.task.record import reopening, with_recorded_arguments
+from upside.training.warm_start import WarmStart
 
 
-@dataclass(frozen=True)
-class Setting:
-    """An environment that has been found to open, and the options that all its runs share."""
-
-    env: Any
-    source: Source
-    spec: Spec
-    options: Options
-
-    @classmethod
-    def of(cls, env: Any, changes: Mapping[str, Any], options: Options) -> Self:
-        source = resolve(env, options)
-        values = choose("ppo", {}, source, options.replace(preset=None)).algorithm.values() | dict(
-            changes
-        )
-        perception = Perception(**{name: values[name] for name in Perception().values()})
-        with Task(source, perception, options) as task:
-            if options.ray and (options.data or options.preset or options.baseline):
-                raise UsageError(
-                    "data, a preset file and a baseline do not travel to a Ray cluster"
-                )
-            return cls(source.reference or env, source, task.codec.spec, options)
-
-    @property
-    def environment(self) -> dict[str, Any]:
-        return describe_environment(self.source, self.options)
-
-    @property
-    def fixed(self) -> dict[str, Any]:
-        """What a study must keep to when it goes on."""
-        return {
-            "environment": self.environment,
-            "options": {n: getattr(self.options, n) for n in _SHARED},
-        }
-
-    def choice(self, algorithm: str, changes: Mapping[str, Any]) -> Choice:
-        """Work out an entry's settings, and refuse now what its runs would refuse."""
-        choice = choose(algorithm, changes, self.source, self.options)
-        choice.algorithm.plan(self.spec)
-        return choice
-
-    def budgeted(self, algorithm: str | None) -> Self:
-        """Where no budget is given, take this algorithm's own, or else the usual one."""
-        if self.options.steps is not None or self.options.seconds:
-            return self
-        steps = (
-            choose(algorithm, {}, self.source, self.options).steps
-            if algorithm
-            else Algorithm.default_steps
-        )
-        return self.with_steps(steps)
-
-    def with_steps(self, steps: int | None) -> Self:
-        return dataclasses.replace(self, options=self.options.replace(steps=steps))
-
-    def job(
-        self, algorithm: str, changes: dict[str, Any], seed: int, folder: Path, episodes: int
-    ) -> Job:
-        values = {name: getattr(self.options, name) for name in Options().values()}
-        own: dict[str, Any] = {
-            "seed": seed,
-            "out": str(folder),
-            "ray": None,
-            "eval_episodes": episodes,
-        }
-        return Job(self.env, algorithm, changes, Options(**values | own))
+def new_study(
+    env: Any, given: Entrants | None, changes: Mapping[str, Any], options: Options
+) -> tuple[Conditions, list[Entrant]]:
+    """Probe the environment, and settle the entries and the budget."""
+    if given is None and options.start_from:
+        given = WarmStart.open(options.start_from, None, changes).agent.algorithm.name
+    listed = [each.over(changes) for each in entrants("ppo" if given is None else given)]
+    conditions = Conditions.of(env, listed[0], options)
+    if given is None:
+        listed = [each.over(changes) for each in one_from_each_family(conditions.task.codec.spec)]
+    return conditions.budgeted(listed[0] if len(listed) == 1 else None), listed
 
 
-def compare(
-    env: Any, given: Entrants, changes: Mapping[str, Any], options: StudyOptions, say: Say
-) -> Study:
-    setting = Setting.of(env, changes, options)
-    listed = [
-        each._replace(changes={**changes, **each.changes}) for each in entrants(given, setting.spec)
-    ]
-    setting = setting.budgeted(listed[0].algorithm if len(listed) == 1 else None)
-    return run_study(setting, listed, list(range(options.seed, options.seed + options.seeds)), say)
-
-
-def run_study(setting: Setting, listed: list[Entrant], seeds: list[int], say: Say) -> Study:
-    """Perform every run that the study's folder does not hold yet."""
-    options, out = setting.options, setting.options.out or ""
-    # An entry that holds its actions for longer gets fewer of them, and as many environment steps.
-    repeats = {e.label: setting.choice(*e[1:]).algorithm.action_repeat for e in listed}
-    settings = {
-        label: setting.with_steps(
-            options.steps and -(-options.steps * min(repeats.values()) // own)
-        )
-        for label, own in repeats.items()
-    }
-    entries = {
-        label: {
-            "algorithm": name,
-            "changes": {k: getattr(v, "__name__", v) for k, v in changes.items()},
-        }
-        for label, name, changes in listed
-    }
-    with holding(
-        out, {"kind": "compare"} | setting.fixed, {"entries": entries, "seeds": seeds}
-    ) as plan:
-        trust.remember(setting.environment)
-        root, episodes = RunFolder(out).path, options.eval_episodes or EPISODES
-        jobs = [
-            (
-                f"{label}, seed {seed}",
-                settings[label].job(name, changes, seed, run_folder(root, label, seed), episodes),
-            )
-            for seed in plan["seeds"]
-            for label, name, changes in listed
-            if not (run_folder(root, label, seed) / RESULT).exists()
-        ]
-        for _, job in jobs:
-            subfolder(root, job.folder.relative_to(root))
-        if jobs:
-            _perform(setting, jobs, say)
-    return read_study(out)
-
-
-def _perform(setting: Setting, jobs: list[tuple[str, Job]], say: Say) -> None:
-    options = setting.options
-    with executor(options.ray, setting.env, setting.environment, len(jobs)) as pool:
-        budget = duration(options.seconds) if options.seconds else f"{options.steps:,} steps"
-        say(f"{len(jobs)} runs of {budget} on {setting.source.name}, {pool.slots} at a time")
-        futures = {pool.submit(job): (name, job) for name, job in jobs}
-        for done, future in enumerate(as_completed(futures), 1):
-            (name, job), outcome = futures[future], future.result()
-            remove(job.folder / FAILURE)
-            if failure := redacted(outcome.failure or "", options.env_kwargs or {}):
-                write_beside(job.folder / FAILURE, failure.encode())
-            result = f"failed: {failure}" if failure else number(outcome.score or 0)
-            say(f"{done:>{len(str(len(jobs)))}}/{len(jobs)}  {name}: {result}")
-
-
-def recorded_setting(out: str, env: Any, given: ResumeOptions) -> tuple[Setting, dict[str, Any]]:
-    """Reopen a study's environment, and return it with the study's plan."""
-    path = RunFolder(out).path / STUDY
-    plan = read_json(path)
+def recorded_study(
+    out: str, env: Any, given: ResumeOptions, own: OwnCode
+) -> tuple[Conditions, list[Entrant], Plan]:
+    """Reopen the environment and the entries of a comparison or a search."""
+    folder = RunFolder(out).path
+    plan = read_json(folder / STUDY)
     if given.steps:
         raise UsageError(
             "a study keeps its budget. Extend one of its runs, or start another study."
         )
-    with reading(path):
-        opening = given.replace(max_episode_steps=plan["environment"]["max_episode_steps"])
+    with reading(folder / STUDY):
+        if plan["kind"] == "tune" and "entries" in plan:
+            raise Damaged(f"{folder / STUDY} is damaged (a search has no entries)")
+        entries = {"defaults": plan} if plan["kind"] == "tune" else plan["entries"]
+        first, *others = itertools.starmap(own.entrant, entries.items())
         if env is None:
-            env, opening = reopening(plan["environment"], opening)
-        options = Options(**plan["options"] | opening.for_runs() | {"out": out})
-        listed = list(plan["entries"].values()) if "entries" in plan else [plan]
-    for entry in listed:  # a study's file may come from anyone, so it names no code to load
-        if entry["changes"].get("encoder"):
-            if given.encoder is None:
-                raise UsageError("this study has its own encoder. Give it again, with --encoder.")
-            entry["changes"]["encoder"] = given.encoder
-    return Setting.of(env, listed[0]["changes"], options), plan
+            env, given = reopening(plan["environment"], folder, given)
+        else:
+            given = with_recorded_arguments(plan["environment"], env, given)
+        options = Options(**recorded_options(folder, plan) | given.for_runs() | {"out": out})
+    return Conditions.of(env, first, options), [first, *others], plan
+
+
+def run_study(conditions: Conditions, listed: list[Entrant], seeds: list[int], say: Say) -> Study:
+    """Perform every run that the study's folder does not hold yet."""
+    options, root = conditions.options, RunFolder(conditions.options.out or "").path
+    # An entry that holds its actions for longer gets fewer of them, and as many environment steps.
+    repeats = {e.label: conditions.choice(*e[1:]).algorithm.action_repeat for e in listed}
+    budgeted = {
+        label: conditions.with_options(
+            steps=options.steps and -(-options.steps * min(repeats.values()) // own)
+        )
+        for label, own in repeats.items()
+    }
+    entries = {each.label: each.to_json() for each in listed}
+    wanted = {"kind": "compare", "entries": entries, "seeds": seeds}
+    with holding(conditions.task, options, wanted) as plan:
+        jobs, episodes = {}, options.eval_episodes or EPISODES
+        for seed, (label, kind, changes) in itertools.product(plan["seeds"], listed):
+            folder = subfolder(root, run_folder(root, label, seed).relative_to(root))
+            if not (folder / RESULT).exists():
+                job = budgeted[label].job(kind, changes, seed, folder, episodes)
+                jobs[f"{label}, seed {seed}"] = job
+                trust.remember(job.record)
+        if jobs:
+            with executor(conditions, listed, len(jobs), say) as pool:
+                budget = (
+                    duration(options.seconds) if options.seconds else f"{options.steps:,} steps"
+                )
+                runs = f"{len(jobs)} run{'s' * (len(jobs) > 1)}"
+                say(f"{runs} of {budget} on {conditions.task.source.name}, {pool.slots} at a time")
+                _perform(pool, jobs, say)
+    return read_study(root)
+
+
+def _perform(pool: Executor, jobs: dict[str, Job], say: Say) -> None:
+    waiting, running, done = iter(jobs), dict[Future[JobResult], str](), 0
+    while done < len(jobs):
+        for name in itertools.islice(waiting, pool.slots - len(running)):
+            running[pool.submit(jobs[name])] = name
+        for future in wait(running, return_when=FIRST_COMPLETED).done:
+            name, result, done = running.pop(future), future.result(), done + 1
+            remove(jobs[name].folder / FAILURE)
+            if result.failure:
+                write_beside(jobs[name].folder / FAILURE, result.failure.encode(errors="replace"))
+            text = f"failed: {result.failure}" if result.failure else number(result.score or 0)
+            cut = f", with {result.cut} of its episodes cut" * bool(result.cut)
+            say(f"{done:>{len(str(len(jobs)))}}/{len(jobs)}  {name}: {text}{cut}")

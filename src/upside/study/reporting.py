@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from upside.agent import load
+from upside.agent import Agent
 from upside.core.options import EnvOptions, EvaluationOptions, WatchOptions
 from upside.core.secrets import redacted
 from upside.evaluation.saved import sweep
@@ -18,11 +18,12 @@ from upside.storage.files import beside, scratch_folder
 from upside.storage.folder import DRAWING
 from upside.study.plan import slug
 
+Loader = Callable[[str, Path], Agent]  # given the label of an entry, and one of its runs
 _CLIP_STEPS, _SWEEP_EPISODES = 500, 16
 
 
 def _exhibits(
-    entry: Entry, env: Any, opening: EnvOptions, clip: Path, omissions: list[str]
+    entry: Entry, env: Any, opening: EnvOptions, load: Loader, clip: Path, omissions: list[str]
 ) -> Iterator[Exhibit]:
     """Show the entry's median seed, since its best would flatter it."""
     run = sorted(entry.scored, key=lambda run: run.result["mean"])[len(entry.scored) // 2]
@@ -30,7 +31,7 @@ def _exhibits(
     if (drawing := beside(run.folder / DRAWING)).exists():
         yield Exhibit(f"{name}: the network", "image/svg+xml", drawing.read_bytes())
     try:
-        agent = load(run.folder)
+        agent = load(entry.label, run.folder)
         scoring = EvaluationOptions(episodes=_SWEEP_EPISODES, **opening.values())
         for command in agent.ranges:
             plot = sweep_png(sweep(agent, env, scoring, command, None))
@@ -46,14 +47,14 @@ def _exhibits(
         omissions.append(f"{name} could not be played for this page: {reason}")
 
 
-def write_report(study: Study, out: Path, env: Any, opening: EnvOptions) -> Path:
+def write_report(study: Study, out: Path, env: Any, opening: EnvOptions, load: Loader) -> Path:
     check_extras()
     omissions: list[str] = []
     with scratch_folder(out / "clips") as scratch:
         exhibits = [
             each
             for entry in study.ranked
-            for each in _exhibits(entry, env, opening, scratch / "clip.mp4", omissions)
+            for each in _exhibits(entry, env, opening, load, scratch / "clip.mp4", omissions)
         ]
     exhibits.sort(key=lambda each: each.kind, reverse=True)
     return write_page(study, exhibits, omissions, out)

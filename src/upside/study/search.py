@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from upside.core.errors import UpsideError, import_extra
-from upside.core.secrets import redacted
 from upside.report.text import number
 from upside.storage import files
 from upside.storage.ownership import JOURNAL, STUDY
-from upside.study.comparison import Say, Setting
-from upside.study.executors import Executor
-from upside.study.jobs import Job, Outcome
+from upside.study.conditions import Conditions
+from upside.study.entrants import Kind
+from upside.study.executors import Executor, Say
+from upside.study.jobs import Job, JobResult
 from upside.study.spaces import SPACES
 
 _PAUSES = (0.2, 0.5, math.inf)  # shares of the budget at which a trial may be pruned
@@ -47,7 +47,12 @@ class Search:
     """The trials of a study's folder. Each runs in `scratch`, and leaves only its score."""
 
     def __init__(
-        self, setting: Setting, algorithm: str, changes: dict[str, Any], root: Path, scratch: Path
+        self,
+        setting: Conditions,
+        algorithm: Kind,
+        changes: dict[str, Any],
+        root: Path,
+        scratch: Path,
     ) -> None:
         self._optuna = optuna = import_extra("optuna", "tune", "Tuning")
         optuna.logging.set_verbosity(optuna.logging.WARNING)
@@ -55,10 +60,10 @@ class Search:
         self._root, self._scratch, self._states = root, scratch, optuna.trial.TrialState
         start = setting.choice(algorithm, changes).algorithm.values()
         self.defaults = {
-            name: _plain(start[name]) for name in SPACES[algorithm] if name not in changes
+            name: _plain(start[name]) for name in SPACES[algorithm.name] if name not in changes
         }
         self._space = {
-            name: self._distribution(SPACES[algorithm][name], own)
+            name: self._distribution(SPACES[algorithm.name][name], own)
             for name, own in self.defaults.items()
         }
         journal = _Journal(root / JOURNAL)
@@ -84,7 +89,7 @@ class Search:
 
     def run(self, pool: Executor, plan: dict[str, Any], say: Say) -> None:
         """Keep every slot busy until the trials or the minutes are used up."""
-        running: dict[Future[Outcome], tuple[Any, int]] = {}
+        running: dict[Future[JobResult], tuple[Any, int]] = {}
         start = time.perf_counter() - plan.get("seconds", 0.0)
 
         def in_time() -> bool:
@@ -146,19 +151,18 @@ class Search:
         job = self._setting.job(self._algorithm, changes, seed, folder, episodes=2)
         return job._replace(pause_at=_PAUSES[leg], trial=True)
 
-    def _goes_on(self, trial: Any, leg: int, outcome: Outcome, in_time: bool) -> bool:
+    def _goes_on(self, trial: Any, leg: int, outcome: JobResult, in_time: bool) -> bool:
         if outcome.failure or outcome.finished:
             return False
         if outcome.score is not None:
             trial.report(outcome.score, leg)
         return not trial.should_prune() and bool(in_time or leg or not self._completed())
 
-    def _end(self, trial: Any, outcome: Outcome) -> str:
+    def _end(self, trial: Any, outcome: JobResult) -> str:
         """Record how a trial ended, and return a line that says so."""
         if outcome.failure:
-            failure = redacted(outcome.failure, self._setting.options.env_kwargs or {})
-            trial.set_user_attr("failure", failure)
-            state, result = self._states.FAIL, f"failed: {failure}"
+            trial.set_user_attr("failure", outcome.failure)
+            state, result = self._states.FAIL, f"failed: {outcome.failure}"
         elif outcome.finished:
             state, result = self._states.COMPLETE, f"mean return {number(outcome.score or 0)}"
         else:
