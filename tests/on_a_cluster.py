@@ -1,12 +1,15 @@
 """The part of a test in test_studies.py that runs beside the cluster."""
 
+import importlib
 import os
+import sys
 import threading
 import time
 from pathlib import Path
 
 import psutil
 from cluster import two_nodes
+from test_study_jobs import OWN, SIMULATOR
 
 import upside
 
@@ -16,6 +19,8 @@ Path("mine.py").write_text(
     "import os, pathlib\nfrom tasks import Collect\n"
     f"pathlib.Path({str(MARKS)!r}, str(os.getpid())).touch()\n"
 )
+Path("paying.py").write_text(SIMULATOR)
+Path("own.py").write_text(f"{OWN}\ndef rule(observation, info):\n    return 0\n")
 
 
 def kill_when_busy(cluster, node):
@@ -37,3 +42,13 @@ with two_nodes() as (cluster, second):
     killer.join(5)
     assert len(cluster.list_all_nodes()) == 1
     upside.train("mine.py:Collect", "a2c", workers=2, out="lanes", **options)
+
+    sys.path.insert(0, os.getcwd())
+    paying = importlib.import_module("paying")
+    paying.BONUS, options["steps"] = 7, 128
+    options |= {"seeds": 1, "out": "own", "report": False, "baseline": "own.py:rule"}
+    study = upside.compare(paying.Paying, {"idle": "own.py:Idle"}, **options)
+    assert not study.problems, study.problems
+    (run,) = study.runs
+    assert run.result["mean"] == run.result["baseline"]["mean"] == 35
+    assert run.description["class"] == "Idle"

@@ -5,11 +5,13 @@ import json
 import os
 import subprocess
 import sys
+import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import pytest
-from tasks import Collect, Constant, interrupt, outcome, train
+from tasks import Collect, Constant, interrupt, outcome, resume, train
 
 import upside
 from upside import algorithms
@@ -17,15 +19,17 @@ from upside.cli.main import run
 from upside.core.codec import Codec
 from upside.core.options import Options
 from upside.envs.source import Source
-from upside.study.plan import entrants, run_folder
+from upside.study.entrants import entrants, one_from_each_family
+from upside.study.plan import run_folder
 from upside.study.spaces import SPACES
+from upside.training import loop, trainer
 from upside.training.presets import choose
 
 SLY = "=<b>$x$</b>"
 
 
 class Unlucky(Collect):
-    """Fails in the training episodes of seed 1 while a file says so, and has a sly figure."""
+    """Fails in the training episodes of seed 1 while a file says so, and has a sly metric."""
 
     def reset(self, *, seed=None, options=None):
         if os.path.exists("fail") and 2**29 < seed < 2**30:
@@ -37,6 +41,7 @@ class Unlucky(Collect):
         return *rest, info | {SLY: 1}
 
 
+@pytest.mark.slow
 def test_a_study_survives_a_failure_goes_on_and_reports(capfd):
     env, entries = (
         "test_studies:Unlucky",
@@ -73,35 +78,47 @@ def test_a_study_survives_a_failure_goes_on_and_reports(capfd):
         upside.compare(env, entries, **options | {"steps": 5})
 
 
-def test_an_unfinished_run_has_a_report_and_a_budget_may_be_in_seconds():
+@pytest.mark.slow
+def test_an_unfinished_run_has_a_report():
     interrupt("tasks:Counter", "a2c", at=500, steps=4000, out="run")
     assert "it has not finished" in upside.write_report("run").read_text()
-    train("tasks:Counter", "a2c", seconds=1.5, out="timed")
-    last = upside.write_report("timed") and json.loads(
-        Path("timed/metrics.jsonl").read_text().splitlines()[-1]
-    )
-    assert last["seconds"] >= 1.4 and Path("timed/curves-seconds.png").exists()
+
+
+@pytest.mark.slow
+def test_a_budget_in_seconds_is_used_up_and_then_ends_the_run(monkeypatch):
+    """The clock is the environment's, so that neither compiling nor load can pass for training."""
+
+    class Timed(Constant):
+        seconds = 0.0
+
+        def step(self, action):
+            Timed.seconds += 0.001
+            return super().step(action)
+
+    monkeypatch.setattr(trainer, "time", SimpleNamespace(perf_counter=lambda: Timed.seconds))
+    monkeypatch.setattr(loop, "_SLICE", 0.002)
+    train(Timed, "a2c", seconds=3, workers=0, out="timed")
+    rows = outcome("timed")[0]
+    assert 2700 <= rows[-1]["steps"] <= 3700
 
 
 def test_entries_are_read_from_text_and_chosen_by_the_spaces():
-    def spec(continuous):
-        env = Constant(continuous=continuous)
-        return Codec(env.observation_space, env.action_space).spec
-
-    given = ["ppo, dqn:net_arch=8,8:gamma=0.9,A2C(n-steps=4, gamma=0.5)", upside.ES(n_delta=4)]
-    labels, names, changes = zip(*entrants(given, spec(False)), strict=True)
-    assert names == ("ppo", "dqn", "a2c", "es") and labels[3] == "es:n_delta=4"
-    assert changes[:3] == (
+    Path("own.py").write_text("import upside\nclass Mine(upside.PPO): pass")
+    text = "ppo, dqn:net_arch=8,8:gamma=0.9,own.py:Mine:gamma=0.5,A2C(n-steps=4, gamma=0.5)"
+    labels, kinds, changes = zip(*entrants([text, upside.ES(n_delta=4)]), strict=True)
+    assert [kind.__name__ for kind in kinds] == ["PPO", "DQN", "Mine", "A2C", "ES"]
+    assert (labels[2], labels[4]) == ("Mine:gamma=0.5", "es:n_delta=4")
+    assert changes[:4] == (
         {},
         {"net_arch": "8,8", "gamma": "0.9"},
+        {"gamma": "0.5"},
         {"n_steps": "4", "gamma": "0.5"},
     )
-    assert [each.label for each in entrants(None, spec(True))] == [
-        "ppo",
-        "sac",
-        "udrl-advantage",
-        "es",
-    ]
+    with pytest.raises(upside.UsageError, match="ppo:name=value"):
+        entrants("ppo:gamma")
+    env = Constant(continuous=True)
+    fitting = one_from_each_family(Codec(env.observation_space, env.action_space).spec)
+    assert [each.label for each in fitting] == ["ppo", "sac", "udrl-advantage", "es"]
 
 
 @pytest.mark.parametrize("name", algorithms.CLASS_NAMES)
@@ -110,6 +127,7 @@ def test_every_value_of_a_search_space_is_legal(name):
         assert len({algorithms.named(name)(**{setting: value}) for value in values}) == len(values)
 
 
+@pytest.mark.slow
 def test_tuning_goes_on_where_it_stopped_and_writes_a_preset(monkeypatch):
     monkeypatch.setitem(SPACES["a2c"], "learning_rate", (1e-3, 3e-2))  # the default is too low
     fixed = {
@@ -149,6 +167,7 @@ def test_a_preset_file_as_people_write_it():
             read(text, "dqn")
 
 
+@pytest.mark.slow
 def test_on_a_ray_cluster_a_seed_is_the_same_and_a_lost_node_loses_nothing():
     """The cluster runs in a network namespace that has only loopback."""
     isolated = [
@@ -171,9 +190,13 @@ def test_on_a_ray_cluster_a_seed_is_the_same_and_a_lost_node_loses_nothing():
         train("tasks:Collect", "a2c", steps=2000, seed=seed, out=f"here-{seed}")
         assert outcome(f"study/a2c/seed-{seed}") == outcome(f"here-{seed}")
     assert outcome("lanes") == outcome("here-0")
-    assert upside.evaluate("study/a2c/seed-0", episodes=2).lengths.tolist() == [8, 8]
+    with warnings.catch_warnings(action="error", category=upside.UpsideWarning):
+        assert upside.evaluate("study/a2c/seed-0", episodes=2).lengths.tolist() == [8, 8]
+    resume("study/a2c/seed-1", steps=2200)
+    assert outcome("study/a2c/seed-1")[0][-1]["steps"] >= 2200
 
 
+@pytest.mark.slow
 def test_entries_get_equal_environment_steps_of_an_id_that_only_this_process_knows():
     gym.register("OnlyHere-v0", Collect)
     entries = {"plain": "a2c", "held": "a2c:action_repeat=2"}

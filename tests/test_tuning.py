@@ -30,6 +30,19 @@ def test_a_file_in_the_way_is_named_before_any_work(name):
     assert len(os.listdir("work")) == 1 and Path("work", name).read_text() == "mine"
 
 
+def test_what_cannot_be_searched_is_refused():
+    class Other(upside.A2C):
+        name = "other"
+
+    for algorithm, options, message in [
+        (Other, {}, "no search space for other"),
+        (upside.A2C(gamma=0.5), {}, "name or class"),
+        ("a2c", {"start_from": "run"}, "cannot start from a run"),
+    ]:
+        with pytest.raises(upside.UsageError, match=message):
+            upside.tune("tasks:Collect", algorithm, out="work", **options)
+
+
 @pytest.mark.slow
 def test_a_search_in_the_users_folder_and_then_in_a_strangers():
     mine = {"work/trials/0/notes.txt": "mine", "work/preset.toml": "gamma = 0.5"}
@@ -50,7 +63,7 @@ def test_a_search_in_the_users_folder_and_then_in_a_strangers():
     plan = json.loads(Path("work/study.json").read_text())
     named = {"changes": FIXED | {"encoder": encoder}}
     decoy = {"entries": {"a2c": {"algorithm": "a2c", "changes": {}}}}
-    for forged in (named, named | decoy, {"algorithm": encoder}):
+    for forged in (named, named | decoy, {"algorithm": encoder}, {"class": encoder}):
         Path("work/study.json").write_text(json.dumps(plan | forged))
         with pytest.raises(upside.UsageError):
             upside.resume_study("work", "tasks:Collect")
