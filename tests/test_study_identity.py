@@ -120,14 +120,17 @@ def test_a_study_of_release_0_2_goes_on_and_says_so(project):
     for key in ("file", "objects", "identity", "id"):
         del plan["environment"][key]
     plan["environment"]["env_kwargs"] = repr(ARGUMENTS)
+    plan["entries"]["a2c"]["changes"] = upside.A2C().values()
+    del plan["entries"]["a2c"]["changes"]["pool_frames"]
+    entries = {"a2c": upside.A2C()}
     Path("study/study.json").write_text(json.dumps(plan))
     Path("other.py").write_text(SHOP.replace("Shop", "Stall"))
     with pytest.raises(upside.UsageError, match="they ran on Shop, not on Stall"):
-        compare("other.py:Stall")
+        compare("other.py:Stall", entries)
     with pytest.raises(upside.UsageError, match="price was 2 and is 3"):
-        compare(env_kwargs=ARGUMENTS | {"price": 3})
+        compare(entries=entries, env_kwargs=ARGUMENTS | {"price": 3})
     with pytest.warns(upside.UpsideWarning, match="study of release 0.2.0"):
-        assert compare().scores["a2c"].tolist() == [8]
+        assert compare(entries=entries).scores["a2c"].tolist() == [8]
     assert "first-key" not in Path("study/study.json").read_text()
 
 

@@ -40,6 +40,8 @@ _SHARED = (
     "device",
 )
 _SPACES = ("observation_space", "action_space")
+# An instance is stored with all its settings, and one of release 0.2.0 lacked these.
+_LATER_SETTINGS = {"pool_frames": False}
 
 
 def slug(label: str) -> str:
@@ -177,7 +179,7 @@ def _check_same_study(folder: RunFolder, earlier: Plan, plan: Plan) -> None:
             raise refuse(f"{what}, for {before.get('class', before['algorithm'])}")
         if before.get("code") != now.get("code"):
             raise refuse(f"{what}: the code of {now['class']} has changed")
-        if stored(before["changes"]) != now["changes"]:
+        if _LATER_SETTINGS | stored(before["changes"]) != _LATER_SETTINGS | now["changes"]:
             raise refuse(f"{what}, with other settings")
 
 
