@@ -3,11 +3,15 @@
 import importlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
+import gymnasium as gym
+import psutil
 import pytest
 from tasks import Collect, Constant, outcome, train
 
@@ -126,6 +130,35 @@ def test_what_another_process_cannot_be_given_runs_in_this_one(reason, capfd):
     env = Homesick if reason == "behaves otherwise" else lambda: lock and Constant()
     study = upside.compare(env, "a2c", seeds=2, **SMALL | {"progress": True})
     assert study.scores["a2c"].tolist() == [5, 5] and reason in "".join(capfd.readouterr())
+
+
+@pytest.mark.slow
+def test_a_vector_environment_goes_to_other_processes(capfd):
+    vector = gym.vector.SyncVectorEnv([Collect] * 2)
+    study = upside.compare(vector, "a2c", seeds=1, **SMALL | {"progress": True})
+    assert not study.problems and "stay in this one" not in "".join(capfd.readouterr())
+
+
+@pytest.mark.slow
+def test_ctrl_c_saves_the_runs_and_ends_their_processes():
+    command = ["train", "tasks:Collect", "--algo", "a2c", "--seeds", "3", "--steps", "2e6"]
+    with subprocess.Popen(
+        [sys.executable, "-m", "upside", *command, "--out", "study"],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as process:
+        while process.poll() is None and not any(
+            log.stat().st_size for log in Path().glob("study/a2c/seed-0/metrics.jsonl")
+        ):
+            time.sleep(0.1)
+        workers = psutil.Process(process.pid).children()
+        process.send_signal(signal.SIGINT)
+        said = process.communicate(timeout=60)[1]
+    assert process.returncode == 130 and "upside resume study" in said
+    assert workers and not any(worker.is_running() for worker in workers)
+    assert Path("study/a2c/seed-0/checkpoint.safetensors").exists()
+    assert not list(Path().glob("study/*/*/failure.txt"))
 
 
 def test_an_instance_that_wears_and_cannot_be_copied_is_refused():

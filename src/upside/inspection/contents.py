@@ -137,6 +137,8 @@ def enclosed(function: types.FunctionType) -> dict[str, Any]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         if cell != types.CellType():
             values[name] = cell.cell_contents
+    if function.__globals__ is vars(functools):
+        values.pop("cache_token", None)  # `singledispatch` follows a counter of the whole process
     return {str(name): value for name, value in values.items()}
 
 

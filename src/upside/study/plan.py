@@ -203,7 +203,7 @@ def _check_same_task(folder: RunFolder, earlier: Plan, task: Task) -> None:
                 f"{folder.shown} is a study of release 0.2.0, which did not record the code or the "
                 f"behaviour of {name}. Its runs are kept, though these may have changed since.",
                 UpsideWarning,
-                stacklevel=7,
+                stacklevel=6,
             )
         return
     raise UsageError(
