@@ -1,6 +1,6 @@
 """One small task, written in the odd ways that people write their simulators."""
 
-import io
+import os
 from decimal import Decimal
 
 import gymnasium as gym
@@ -53,7 +53,7 @@ def own_loop(agent, env, seeds):
         agent.reset(seed=seed)
         while not over:
             observation, reward, terminated, truncated, _ = env.step(agent.act(observation))
-            total, over = total + reward, terminated or truncated
+            total, over = total + float(reward), terminated or truncated
         returns.append(total)
     return np.array(returns)
 
@@ -143,7 +143,7 @@ class LicensedWhenMade(Licensed):
 
 class OpensInReset(Sorter):
     def reset(self, *, seed=None, options=None):
-        self.port = io.BytesIO()
+        self.port = open(os.devnull, "w")  # noqa: SIM115
         return super().reset(seed=seed)
 
     def close(self):

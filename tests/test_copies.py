@@ -1,8 +1,8 @@
 """Whatever copies do to each other, a score is what one instance gives in the user's own loop."""
 
 import functools
-import io
 import json
+import queue
 import random
 import subprocess
 import sys
@@ -35,7 +35,7 @@ TRAITS = {
     odd_envs.ClassBelt: Traits(shared=True),
     odd_envs.GlobalSeed: Traits(shared=True),
     odd_envs.GlobalChance: Traits(seeded=False),
-    odd_envs.PrivateGenerator: Traits(seeded=False, memory=("self.generator",)),
+    odd_envs.PrivateGenerator: Traits(seeded=False, memory=("self.generator", "self.lean")),
     odd_envs.Calendar: Traits(seeded=False, memory=("self.day",)),
     odd_envs.Lessons: Traits(memory=("self.lessons",)),
     odd_envs.Licensed: Traits(exclusive=True),
@@ -137,11 +137,11 @@ def test_a_calendar_that_all_copies_share_makes_no_agent_look_good():
 def test_memory_that_no_probe_can_see_is_caught_after_scoring():
     class Tiring(Sorter):
         def __init__(self):
-            self.log = io.StringIO()  # stands for a simulator written in C
+            self.log = queue.SimpleQueue()  # stands for a simulator written in C
 
         def reward(self, action):
-            self.log.write(".")
-            return super().reward(action) / (1 + (self.log.tell() > 300))
+            self.log.put(1)
+            return super().reward(action) / (1 + (self.log.qsize() > 300))
 
     agent = train(Tiring, steps=6_000, eval_episodes=60)
     assert agent.verdict.agent.returns == pytest.approx(truth(agent, Tiring, evaluation_seeds(60)))

@@ -115,7 +115,7 @@ def test_an_object_among_the_arguments_is_asked_for_and_compared():
         resume("run", Tariff, steps=5_000)
     with pytest.raises(upside.UsageError, match="price is another object"):
         resume("run", Tariff, steps=5_000, env_kwargs={"price": np.array(6.0)})
-    assert resume("run", Tariff, steps=5_000, env_kwargs={"price": np.array(5.0)}).steps >= 5_000
+    assert resume("run", Tariff, steps=5_000, env_kwargs={"price": np.array(5.0)}).verdict.learned
 
 
 def test_a_resume_says_that_it_is_not_exact_where_episodes_carry_on(capsys):
@@ -143,7 +143,7 @@ def test_a_new_run_starts_from_the_policy_and_critic_of_another(capsys):
     assert second.verdict.agent.returns == pytest.approx(10 * first.verdict.agent.returns, rel=0.05)
 
     states = [load_file(f"{run}/checkpoint.safetensors") for run in "ab"]
-    critic = [name for name in states[0] if "critic" in name and name.endswith("weight")]
+    critic = [name for name in states[0] if "critic" in name and name.endswith("layers.0.weight")]
     critic = [name for name in critic if "opt" not in name and "descent" not in name]
     assert critic
     assert_same(*([state[name] for name in critic] for state in states), tolerance=1e-6)

@@ -8,6 +8,7 @@ import datetime
 import enum
 import functools
 import hashlib
+import io
 import itertools
 import numbers
 import os
@@ -85,7 +86,8 @@ class Contents:
             return len(value)
         if isinstance(value, itertools.count):
             return repr(value)
-        return ITERATOR if isinstance(value, Iterator) else type(value).__name__
+        is_log = isinstance(value, io.IOBase) and (value.closed or not value.readable())
+        return ITERATOR if isinstance(value, Iterator) and not is_log else type(value).__name__
 
     def _checksum(self, array: np.ndarray) -> tuple[Any, ...]:
         stride = 1 if self._whole else array.size // _SAMPLED_NUMBERS + 1
