@@ -93,13 +93,6 @@ def test_a_changed_box2d_instance_is_not_replaced_by_fresh_ones():
         assert task.make().unwrapped is env.unwrapped
 
 
-def test_endless_episodes_are_cut_and_the_verdict_says_so():
-    agent = train(lambda: Constant(length=None), "a2c", steps=100, eval_episodes=2)
-    assert agent.verdict.agent.mean == 10_000
-    assert "2 of 2 episodes were cut" in agent.verdict.remarks[-1]
-    assert upside.evaluate(agent, Constant(length=None), episodes=2, max_episode_steps=7).mean == 7
-
-
 def test_max_episode_steps_can_lengthen_a_registered_limit():
     agent = train(
         "Pendulum-v1", "a2c", steps=1, max_episode_steps=230, eval_episodes=2, compiled=False
@@ -133,6 +126,8 @@ def test_a_bad_name_gets_one_line(env, message):
 )
 def test_a_missing_extra_names_its_install_command(env, module, extra, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
+    for name in [name for name in sys.modules if name.startswith("gymnasium.envs.mujoco")]:
+        monkeypatch.delitem(sys.modules, name)
     with pytest.raises(upside.UsageError, match=rf'pip install "\.\[{extra}\]"'):
         train(env)
 

@@ -125,12 +125,12 @@ class Task(contextlib.AbstractContextManager):
         A `plain` environment is known to have no traits.
         """
         as_it_is = dataclasses.replace(self.codec, delay_rewards=False, info_metrics=())
-        self.probed_codec = as_it_is
+        self.probed_codec, self._plain = as_it_is, plain or bool(self.compiled)
         self._probe = probe = Probe(as_it_is, steps, self.accounts, self._shared_state)
         with self.accounts.spending("probing"):
             if self.vector is not None:
                 self.traits = self._probe_vector(probe, as_it_is)
-            elif self.compiled or plain:
+            elif self._plain:
                 with contextlib.closing(Pool(1, unscaled(as_it_is), self.make)) as lanes:
                     probe.record(self.accounts.watch(lanes))
             else:
@@ -203,7 +203,7 @@ class Task(contextlib.AbstractContextManager):
 
     def audit(self, used: Lanes) -> bool:
         """Whether lanes that have been played on still match the reference. If not, note it."""
-        if self.traits.in_order or self.compiled or self.vector is not None or not used.local:
+        if self.traits.in_order or self._plain or self.vector is not None or not used.local:
             return True
         drawn = GlobalGenerators.now().differing(self._generators) - self._probe.main.used_in_reset
         with self.accounts.spending("probing"):

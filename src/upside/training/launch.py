@@ -68,13 +68,13 @@ def training(
             # The probe would meet a bad row of the first episode without naming its line.
             experience_of(dataset._replace(episodes=dataset.episodes[:1]), task.codec)
         configuration, placement = _configure(task, choice, options, start, live=env is not None)
-        logs = logs_of(dataset, task)
+        trainer, logs = Trainer(task, configuration, placement, folder), logs_of(dataset, task)
         if folder:
             stack.enter_context(folder.writing())
             folder.check_free()
             trust.remember(record := record_of(task, folder.path))
             folder.describe({"environment": record} | configuration.to_json())
-        yield from Trainer(task, configuration, placement, folder).begin(start, logs)
+        yield from trainer.begin(start, logs)
 
 
 def _check(env: Any, options: Options, folder: RunFolder | None) -> None:
