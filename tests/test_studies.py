@@ -1,6 +1,7 @@
 """Comparing, tuning and reporting."""
 
 import csv
+import itertools
 import json
 import os
 import subprocess
@@ -95,7 +96,9 @@ def test_a_budget_in_seconds_is_used_up_and_then_ends_the_run(monkeypatch):
             Timed.seconds += 0.001
             return super().step(action)
 
-    monkeypatch.setattr(trainer, "time", SimpleNamespace(perf_counter=lambda: Timed.seconds))
+    readings = itertools.count()
+    clock = SimpleNamespace(perf_counter=lambda: Timed.seconds + 1e-9 * next(readings))
+    monkeypatch.setattr(trainer, "time", clock)
     monkeypatch.setattr(loop, "_SLICE", 0.002)
     train(Timed, "a2c", seconds=3, workers=0, out="timed")
     rows = outcome("timed")[0]
