@@ -19,7 +19,7 @@ from upside.study.executors import Executor, Say
 from upside.study.jobs import Job, JobResult
 from upside.study.spaces import SPACES
 
-_PAUSES = (0.2, 0.5, math.inf)  # shares of the budget at which a trial may be pruned
+_RUNGS = (0.2, 0.5, math.inf)  # shares of the budget at which a trial may be pruned
 _FIRST_TRIAL_SEED = 1_000_000  # far from the seeds that confirm the winner
 _RANDOM_TRIALS = 6
 
@@ -48,7 +48,7 @@ class Search:
 
     def __init__(
         self,
-        setting: Conditions,
+        conditions: Conditions,
         algorithm: Kind,
         changes: dict[str, Any],
         root: Path,
@@ -56,9 +56,9 @@ class Search:
     ) -> None:
         self._optuna = optuna = import_extra("optuna", "tune", "Tuning")
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        self._setting, self._algorithm, self._changes = setting, algorithm, changes
+        self._conditions, self._algorithm, self._changes = conditions, algorithm, changes
         self._root, self._scratch, self._states = root, scratch, optuna.trial.TrialState
-        start = setting.choice(algorithm, changes).algorithm.values()
+        start = conditions.choice(algorithm, changes).algorithm.values()
         self.defaults = {
             name: _plain(start[name]) for name in SPACES[algorithm.name] if name not in changes
         }
@@ -75,7 +75,7 @@ class Search:
                 pruner=optuna.pruners.MedianPruner(n_startup_trials=2),
                 load_if_exists=True,
             )
-        seed = (setting.options.seed + len(study.trials)) % 2**32
+        seed = (conditions.options.seed + len(study.trials)) % 2**32
         study.sampler = optuna.samplers.TPESampler(
             seed=seed, n_startup_trials=_RANDOM_TRIALS, constant_liar=True
         )
@@ -107,11 +107,11 @@ class Search:
             if not running:
                 return
             for future in wait(running, return_when=FIRST_COMPLETED).done:
-                (trial, leg), outcome = running.pop(future), future.result()
-                if self._goes_on(trial, leg, outcome, in_time()):
-                    running[pool.submit(self._job(trial, leg + 1))] = trial, leg + 1
+                (trial, rung), result = running.pop(future), future.result()
+                if self._goes_on(trial, rung, result, in_time()):
+                    running[pool.submit(self._job(trial, rung + 1))] = trial, rung + 1
                 else:
-                    say(self._end(trial, outcome))
+                    say(self._end(trial, result))
             files.write_json(self._root / STUDY, plan | {"seconds": time.perf_counter() - start})
 
     def best(self) -> tuple[int, dict[str, Any]]:
@@ -145,35 +145,35 @@ class Search:
         """Take only what is searched: a journal from someone else may name code to import."""
         return {name: value for name, value in trial.params.items() if name in self._space}
 
-    def _job(self, trial: Any, leg: int) -> Job:
-        seed = (_FIRST_TRIAL_SEED + self._setting.options.seed + trial.number) % 2**32
+    def _job(self, trial: Any, rung: int) -> Job:
+        seed = (_FIRST_TRIAL_SEED + self._conditions.options.seed + trial.number) % 2**32
         changes, folder = self._changes | self._settings(trial), self._scratch / str(trial.number)
-        job = self._setting.job(self._algorithm, changes, seed, folder, episodes=2)
-        return job._replace(pause_at=_PAUSES[leg], trial=True)
+        job = self._conditions.job(self._algorithm, changes, seed, folder, episodes=2)
+        return job._replace(pause_at=_RUNGS[rung], trial=True)
 
-    def _goes_on(self, trial: Any, leg: int, outcome: JobResult, in_time: bool) -> bool:
-        if outcome.failure or outcome.finished:
+    def _goes_on(self, trial: Any, rung: int, result: JobResult, in_time: bool) -> bool:
+        if result.failure or result.finished:
             return False
-        if outcome.score is not None:
-            trial.report(outcome.score, leg)
-        return not trial.should_prune() and bool(in_time or leg or not self._completed())
+        if result.score is not None:
+            trial.report(result.score, rung)
+        return not trial.should_prune() and bool(in_time or rung or not self._completed())
 
-    def _end(self, trial: Any, outcome: JobResult) -> str:
+    def _end(self, trial: Any, result: JobResult) -> str:
         """Record how a trial ended, and return a line that says so."""
-        if outcome.failure:
-            trial.set_user_attr("failure", outcome.failure)
-            state, result = self._states.FAIL, f"failed: {outcome.failure}"
-        elif outcome.finished:
-            state, result = self._states.COMPLETE, f"mean return {number(outcome.score or 0)}"
+        if result.failure:
+            trial.set_user_attr("failure", result.failure)
+            state, text = self._states.FAIL, f"failed: {result.failure}"
+        elif result.finished:
+            state, text = self._states.COMPLETE, f"mean return {number(result.score or 0)}"
         else:
-            state, result = self._states.PRUNED, f"pruned at {outcome.share:.0%} of its budget"
-        self._study.tell(trial, outcome.score if outcome.finished else None, state)
+            state, text = self._states.PRUNED, f"pruned at {result.share:.0%} of its budget"
+        self._study.tell(trial, result.score if result.finished else None, state)
         files.remove(self._scratch / str(trial.number))
         settings = (
             f"{name}={value:.3g}" if isinstance(value, float) else f"{name}={value}"
             for name, value in self._settings(trial).items()
         )
-        return f"trial {trial.number}: {result} ({' '.join(settings)})"
+        return f"trial {trial.number}: {text} ({' '.join(settings)})"
 
     def _completed(self) -> list[Any]:
         return self._study.get_trials(deepcopy=False, states=[self._states.COMPLETE])
