@@ -19,6 +19,7 @@ from upside import backend
 from upside.core.codec import Codec
 from upside.maths import precision
 from upside.storage.compilation_cache import remove_torn_entries
+from upside.storage.ownership import cache_folder
 
 SPEC = Codec(Box(0, 1, (2,)), Discrete(2)).spec
 
@@ -32,6 +33,7 @@ def live_executables():
 @pytest.mark.parametrize("env", [Counter, Signal(continuous=False)], ids=["host", "compiled"])
 def test_a_sweep_keeps_no_more_executables_after_each_call(env):
     counts = []
+    backend.release_executables.cache_clear()  # so that no purge hides a leak
     for learning_rate in (1.1e-4, 1.2e-4):
         train(env, upside.A2C(learning_rate=learning_rate), steps=1)
         counts.append(live_executables())
@@ -48,6 +50,14 @@ def test_a_repeated_training_and_an_earlier_agent_compile_nothing(caplog):
         train(Counter, upside.A2C(learning_rate=2.1e-4), steps=1)
         assert play(earlier, Counter(), 0) == played
     assert "Compiling" not in caplog.text
+
+
+def test_a_jit_of_a_jit_frees_its_own_executables():
+    outer = precision.jit(precision.jit(lambda x: 2 * x))
+    outer(np.ones(2))
+    before = live_executables()
+    outer.clear_cache()
+    assert live_executables() == before - 1
 
 
 def test_all_caches_are_cleared_now_and_then_and_before_the_maps_run_out(monkeypatch):
@@ -97,17 +107,19 @@ def test_our_jit_computes_in_32_bits_and_leaves_the_setting_alone():
         assert jax.enable_x64.value
 
 
-def test_torn_cache_entries_are_removed_and_whole_ones_kept(tmp_path):
+def test_torn_cache_entries_are_removed_and_whole_ones_kept(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (folder := cache_folder()).mkdir(parents=True)
     whole = compress_executable(bytes(range(256)))
     for name, content in {"whole": whole, "cut": whole[:-9], "empty": b"", "later": whole}.items():
-        (tmp_path / f"{name}-cache").write_bytes(content)
-        (tmp_path / f"{name}-atime").write_bytes(bytes(8))
-    (tmp_path / "untimed-cache").write_bytes(whole)
-    remove_torn_entries(tmp_path)
-    assert {file.name.split("-")[0] for file in tmp_path.glob("*-*")} == {"whole", "later"}
-    (tmp_path / "later-cache").write_bytes(whole[:-1])
-    remove_torn_entries(tmp_path)
-    assert {file.name for file in tmp_path.glob("*-*")} == {"whole-cache", "whole-atime"}
+        (folder / f"{name}-cache").write_bytes(content)
+        (folder / f"{name}-atime").write_bytes(bytes(8))
+    (folder / "untimed-cache").write_bytes(whole)
+    remove_torn_entries(folder)
+    assert {file.name.split("-")[0] for file in folder.glob("*-*")} == {"whole", "later"}
+    (folder / "later-cache").write_bytes(whole[:-1])
+    remove_torn_entries(folder)
+    assert {file.name for file in folder.glob("*-*")} == {"whole-cache", "whole-atime"}
 
 
 @pytest.mark.slow

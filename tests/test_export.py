@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import onnxruntime
 import pytest
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, MultiDiscrete
 from tasks import Constant, Counter, train
 
 import upside
@@ -38,6 +38,24 @@ def test_an_agent_that_samples_takes_noise():
     assert names == ["observation", "noise"]
 
 
+@pytest.mark.slow
+def test_a_masked_component_with_no_legal_value_takes_its_first():
+    class Masked(Constant):
+        def __init__(self):
+            super().__init__()
+            self.action_space = MultiDiscrete([3, 3])
+
+        def action_masks(self):
+            return np.array([0, 0, 0, 0, 1, 1], bool)
+
+    upside.export(train(Masked, "a2c", steps=1), "agent.onnx", Masked)
+    session = onnxruntime.InferenceSession("agent.onnx")
+    for mask, action in (([0, 0, 0, 0, 0, 1], [0, 2]), ([0, 1, 0, 0, 0, 0], [1, 0])):
+        feed = {"observation": np.ones(1, np.float32), "action_mask": np.array(mask, bool)}
+        assert session.run(["action"], feed)[0].tolist() == action
+
+
+@pytest.mark.slow
 def test_a_file_that_differs_from_the_agent_is_not_written(monkeypatch):
     agent = train(Counter, "a2c", steps=1)
     monkeypatch.setitem(RULES, "argmax", RULES["argmin"])

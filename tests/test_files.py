@@ -28,7 +28,7 @@ CHANGING = {
 OUTSIDE_THE_GATE = {
     "storage/arrays.py": "fills a draft from `replacing`",
     "workers/cluster.py": "unpacks code into a temporary folder on another machine",
-    "datasets/minari_files.py": "Minari writes the folder, which must be new or empty",
+    "datasets/minari_files.py": "appends to a dataset from `creating_folder`",
 }
 
 
@@ -85,6 +85,16 @@ def test_the_users_folder_gets_nothing_but_the_file():
     assert os.listdir() == ["agent.onnx"]
     files.remove(Path("agent.onnx"))
     assert not os.listdir()
+
+
+def test_a_model_that_release_0_2_0_exported_is_replaced_and_no_other():
+    from onnx import helper
+
+    for maker in ("upside", "upside-down", "pytorch"):
+        model = helper.make_model(helper.make_graph([], "", [], []), ir_version=9)
+        model.producer_name = maker
+        Path("agent.onnx").write_bytes(model.SerializeToString())
+        assert files.accepts(Path("agent.onnx")) == (maker == "upside")
 
 
 def test_a_copied_run_keeps_its_receipts():

@@ -67,6 +67,7 @@ def test_the_keys_of_an_environment_need_no_prefix(later):
         ("obs_x,obs_y", "obs_x_after,note", "obs_x_after may hold .* no such column for obs_y"),
         ("obs_x,obs_y", "obs_next_0,obs_next_1", "obs_next_0, obs_next_1 may hold the next"),
         ("obs_a_0,obs_a_1", "obs_b_0,obs_b_1", "obs_b_0, obs_b_1 may hold the next"),
+        ("obs_x,obs_y", "obs_x2,note", "obs_x2 may hold the next"),
         ("obs_x,obs_y", "obs_y',obs_x'", "line 2: obs_x' is 5, but obs_x is 2 at the next step"),
     ],
 )

@@ -26,7 +26,7 @@ def x64():
 
 @pytest.mark.parametrize("name", algorithms.CLASS_NAMES)
 def test_every_algorithm_trains_loads_acts_and_exports(name, x64):
-    env = Constant(continuous=True)
+    env = Constant(continuous=name != "dqn")
     agent = train(env, name, steps=1, eval_episodes=2, out="run")
     assert all(array.dtype.itemsize <= 4 for array in jax.tree.leaves(agent.policy))
     np.testing.assert_array_equal(play(upside.load("run"), env, 0)[0], play(agent, env, 0)[0])

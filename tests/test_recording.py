@@ -2,7 +2,10 @@
 
 import os
 import signal
+import subprocess
+import sys
 import threading
+from decimal import Decimal
 from pathlib import Path
 from typing import ClassVar
 
@@ -124,6 +127,20 @@ def test_an_observation_keeps_more_precision_than_its_space_declares():
     assert (episode.observations[:, 0] - 1e12).tolist() == list(range(9))
 
 
+def test_decimals_are_recorded_as_numbers():
+    class Exact(Collect):
+        def step(self, action):
+            _, _, *ends, _ = super().step(action)
+            seen = np.array([Decimal(self.steps), Decimal("0.25")])
+            return seen, Decimal("1.5"), *ends, {"fee": Decimal("0.5")}
+
+    upside.record(Exact, lambda observation: Decimal(1), "logs", episodes=1)
+    steps = experience("logs", info_metrics=("fee/sum",))
+    assert steps.next_time_step.vector[:, 0].tolist() == [[n, 0.25] for n in range(1, 9)]
+    assert (steps.action == 1).all() and (steps.reward == 1.5).all()
+    assert steps.next_time_step.info_metrics[-1, 0].tolist() == [4]
+
+
 def test_an_action_that_could_not_be_learned_from_is_not_recorded():
     with pytest.raises(upside.UsageError, match=r"returned an action of 0\.7, outside Discrete"):
         upside.record(Collect, lambda observation: 0.7, "logs")
@@ -185,6 +202,17 @@ def test_ctrl_c_does_not_tear_the_episode_that_is_being_written(monkeypatch):
         upside.record(Collect, always, "logs")
     assert "The first 2 episodes" in stopped.value.__notes__[0]
     assert experience("logs").reward.sum() == 16
+
+
+@pytest.mark.slow
+def test_a_kill_during_the_first_episode_leaves_a_folder_that_can_be_used_again():
+    program = (
+        "import h5py, os, upside; h5py.Group.create_dataset = lambda *_, **__: os._exit(9)\n"
+        "upside.record('CartPole-v1', lambda observation: 0, 'logs')"
+    )
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 9
+    upside.record(Collect, always, "logs", episodes=1)
+    assert os.listdir("logs") == ["data"]
 
 
 def test_a_file_that_cannot_grow_keeps_its_episodes():

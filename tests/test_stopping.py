@@ -21,10 +21,7 @@ PATIENCE = 30  # seconds after which a process counts as stuck
 def started(*arguments):
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    # A shell starts its background jobs with Ctrl-C ignored, and children inherit that.
-    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
     with subprocess.Popen([sys.executable, *arguments], env=variables, **pipes) as process:
-        signal.signal(signal.SIGINT, earlier)
         try:
             yield process
         finally:

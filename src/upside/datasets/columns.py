@@ -62,7 +62,8 @@ def infer_space(role: str, columns: dict[str, np.ndarray], file: str) -> gym.Spa
             len({index[axis : axis + 1] for index in indices}) for axis in range(len(indices[0]))
         )
         if np.prod(shape) != len(indices) or len(set(map(len, indices))) > 1:
-            raise UsageError(f"in {file}, the numbers of the columns of {role} {key} leave gaps")
+            name = f"{role} {key}".strip()
+            raise UsageError(f"in {file}, the numbered columns of the {name} leave gaps")
         low, high = (
             np.reshape([f(family[i]) if family[i].size else 0 for i in indices], shape)
             for f in (np.min, np.max)

@@ -43,14 +43,14 @@ def unescape(name: str) -> Any:
     return tuple(key) if isinstance(key, list) else key
 
 
-def renamed(nested: Any, rename: Callable[[Any], Any]) -> Any:
+def renamed(nested: Any, new_key: Callable[[Any], Any]) -> Any:
     """Rename every key of a nested space or value."""
     if isinstance(nested, spaces.Dict):
-        return spaces.Dict(OrderedDict(renamed(nested.spaces, rename)))
+        return spaces.Dict(OrderedDict(renamed(nested.spaces, new_key)))
     if isinstance(nested, spaces.Tuple):
-        return spaces.Tuple(renamed(nested.spaces, rename))
+        return spaces.Tuple(renamed(nested.spaces, new_key))
     if isinstance(nested, dict):
-        return {rename(key): renamed(value, rename) for key, value in nested.items()}
+        return {new_key(key): renamed(value, new_key) for key, value in nested.items()}
     if isinstance(nested, tuple):
-        return tuple(renamed(value, rename) for value in nested)
+        return tuple(renamed(value, new_key) for value in nested)
     return nested

@@ -18,7 +18,7 @@ import numpy as np
 from upside.core.errors import UpsideError, UsageError, import_extra
 from upside.datasets.dataset import EPISODE_BYTES, Dataset, LoggedEpisode, require_room
 from upside.datasets.keys import TUPLE_ENTRY, escape, renamed, unescape
-from upside.storage.files import reading
+from upside.storage import files
 
 _HDF5_FILE = "main_data.hdf5"
 _HDF5_ARRAY_BYTES = 16_384  # at most, beside its numbers
@@ -55,7 +55,7 @@ def find_dataset(name: str) -> Path | None:
 
 
 def read_minari(metadata: Path, name: str) -> Dataset:
-    with reading(metadata):
+    with files.reading(metadata):
         # Without both spaces Minari would make the environment that the file names.
         recorded = _storage_class().read_raw_metadata(metadata.parent)
         if not {"observation_space", "action_space"} <= recorded.keys():
@@ -138,12 +138,8 @@ def check_writable(name: str | os.PathLike[str]) -> Path:
         folder.is_dir()
         and all(entry[0] == "." or entry in _MADE_BY_THE_SYSTEM for entry in os.listdir(folder))
     ):
-        raise _not_empty(name)
+        raise UsageError(f"{name} is not an empty folder. Choose another.")
     return folder
-
-
-def _not_empty(name: str | os.PathLike[str]) -> UsageError:
-    return UsageError(f"{name} is not an empty folder. Choose another.")
 
 
 class MinariWriter(contextlib.AbstractContextManager):
@@ -161,22 +157,16 @@ class MinariWriter(contextlib.AbstractContextManager):
         self._thread = ThreadPoolExecutor(1)
 
     def __enter__(self) -> Self:
-        self._made = [self._data] if self._folder.exists() else [self._data, self._data.parent]
-        try:
-            self._data.mkdir(parents=True)
-        except FileExistsError:
-            raise _not_empty(self._folder) from None
+        self._is_new = files.claim_folder(self._data.parent)
+        if not os.access(self._data.parent, os.W_OK):
+            raise UsageError(f"cannot write to {self._folder}: it is not a writable folder")
         return self
 
     def __exit__(self, kind: Any, failure: BaseException | None, traceback: Any) -> None:
         self._thread.shutdown()
-        if not self._episodes:
-            with contextlib.suppress(OSError):
-                for name in ("metadata.json", _HDF5_FILE):
-                    (self._data / name).unlink(missing_ok=True)
-                for folder in self._made:
-                    folder.rmdir()
-        elif failure is not None:
+        if self._is_new:
+            files.release_folder(self._data.parent)
+        if self._episodes and failure is not None:
             saved = f"{self._episodes:,} episodes are" if self._episodes > 1 else "episode is"
             failure.add_note(f"The first {saved} saved in {self._folder}.")
 
@@ -193,14 +183,21 @@ class MinariWriter(contextlib.AbstractContextManager):
         self._thread.submit(self._write, renamed(arrays, escape), seed).result()
 
     def _write(self, arrays: dict[str, Any], seed: int) -> None:
-        self._storage = self._storage or self._create()
-        self._require_disk(sum(2 * array.nbytes + _HDF5_ARRAY_BYTES for array in _leaves(arrays)))
-        buffer = _minari(".data_collector").EpisodeBuffer(seed=seed, **arrays)
-        self._storage.update_episodes([buffer])
+        if self._episodes:
+            self._append(self._storage, arrays, seed)
+        else:
+            with files.creating_folder(self._data) as draft:
+                self._append(self._create(draft), arrays, seed)
+            self._storage = _storage_class().read(self._data)
         self._episodes += 1
 
-    def _create(self) -> Any:
-        storage = _storage_class().new(self._data, *self._spaces, jpeg_encoding=False)
+    def _append(self, storage: Any, arrays: dict[str, Any], seed: int) -> None:
+        size = sum(2 * array.nbytes + _HDF5_ARRAY_BYTES for array in _leaves(arrays))
+        self._require_disk(storage.data_path / _HDF5_FILE, size)
+        storage.update_episodes([_minari(".data_collector").EpisodeBuffer(seed=seed, **arrays)])
+
+    def _create(self, folder: Path) -> Any:
+        storage = _storage_class().new(folder, *self._spaces, jpeg_encoding=False)
         stem = re.sub(r"[^\w-]+", "-", self._folder.name) or "dataset"
         storage.update_metadata(
             {
@@ -211,9 +208,8 @@ class MinariWriter(contextlib.AbstractContextManager):
         )
         return storage
 
-    def _require_disk(self, size: int) -> None:
+    def _require_disk(self, path: Path, size: int) -> None:
         """Try whether the file can grow, since HDF5 loses all of it when a write fails."""
-        path = self._data / _HDF5_FILE
         length = path.stat().st_size
         try:
             with path.open("ab") as file:

@@ -127,7 +127,10 @@ def _require_whole_observation(sheet: Sheet, names: list[str], found: dict[str, 
 def _refuse_shifted_copy(
     sheet: Sheet, inputs: set[str], before: np.ndarray, after: np.ndarray
 ) -> None:
-    """Whatever their names, one half of the inputs may not foretell the other, unless it lags."""
+    """Refuse inputs that foretell others: half of them all, or any named after what it foretells.
+
+    A lag and a queue also repeat a column a step later, and are fair inputs.
+    """
     varying = [name for name in inputs if len(np.unique(sheet.columns[name])) > 1]
     by_values = {hash(sheet.columns[name][after].tobytes()): name for name in varying}
     pairs = {
@@ -137,8 +140,9 @@ def _refuse_shifted_copy(
         and split_index(now)[0] != split_index(later)[0]
         and not _PAST.search(now)
     }
-    if before.size and 2 * len(pairs) == len({*pairs, *pairs.values()}) == len(varying):
-        _refuse_if_inputs(sheet, pairs, "that cannot be told from the names")
+    halves = 2 * len(pairs) == len({*pairs, *pairs.values()}) == len(varying)
+    doubtful = [later for later, now in pairs.items() if halves or later.startswith(now)]
+    _refuse_if_inputs(sheet, doubtful if before.size else (), "that cannot be told from the names")
 
 
 def _refuse_if_inputs(sheet: Sheet, names: Iterable[str], why: str) -> None:

@@ -101,11 +101,7 @@ def _step(agent: Agent, frames: list[Any], given: dict[str, Any]) -> tuple[Any, 
     vector, *images = stacks or frames
     mask = jnp.ones(spec.discrete_values, bool)
     if MASK_KEY in given:
-        flags = codec.actions.encode_mask(given[MASK_KEY], jnp)
-        parts = jnp.split(flags, np.cumsum(spec.discrete_sizes)[:-1])
-        mask = jnp.concatenate(
-            [part | (~part.any() & (jnp.arange(len(part)) == 0)) for part in parts]
-        )
+        mask, _ = codec.actions.playable(codec.actions.encode_mask(given[MASK_KEY], jnp), jnp)
     reward = jnp.where(first | codec.delay_rewards, 0, given.get(REWARD, 0.0))
     reward += old.pending_reward[0] if old.pending_reward.size else 0
     info_metrics = sums = jnp.zeros(0)

@@ -27,7 +27,9 @@ def in_32_bits(function: Callable[..., Any]) -> Callable[..., Any]:
 def jit(function: Callable[..., Any], **options: Any) -> Any:
     jitted = jax.jit(function, **options)
     call: Any = in_32_bits(jitted)
-    call.eval_shape, call.clear_cache = in_32_bits(jitted.eval_shape), jitted.clear_cache
+    # By way of the class: `jax.jit` copies the attributes of `function`, which may be such a call.
+    call.eval_shape = in_32_bits(functools.partial(type(jitted).eval_shape, jitted))
+    call.clear_cache = functools.partial(type(jitted).clear_cache, jitted)
     return call
 
 

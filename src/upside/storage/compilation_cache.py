@@ -9,8 +9,11 @@ from pathlib import Path
 
 import filelock
 import jax
-import platformdirs
 from jax.experimental.compilation_cache import compilation_cache
+
+from upside.core.errors import UsageError
+from upside.storage import files
+from upside.storage.ownership import cache_folder
 
 _MAX_BYTES = 2**30
 _LOCK_SECONDS = 10
@@ -21,9 +24,9 @@ def use_compilation_cache() -> None:
     """Keep executables in the user's cache folder, unless JAX has been given one already."""
     if jax.config.values["jax_compilation_cache_dir"]:
         return
-    folder = platformdirs.user_cache_path("upside") / "jax"
-    with contextlib.suppress(OSError, ImportError):
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder = cache_folder()
+    with contextlib.suppress(OSError, ImportError, UsageError):
+        files.make_folder(folder, 0o700)
         remove_torn_entries(folder)
     if os.access(folder, os.W_OK):
         jax.config.update("jax_compilation_cache_dir", str(folder))
@@ -44,9 +47,9 @@ def remove_torn_entries(folder: Path) -> None:
             # Another run may be writing it, and then holds this lock of JAX's.
             with filelock.FileLock(folder / ".lockfile", timeout=_LOCK_SECONDS):
                 if not _is_whole(entry, checked):
-                    entry.unlink(missing_ok=True)
-                    _access_time_file(entry).unlink(missing_ok=True)
-    stamp.touch()
+                    files.remove(entry)
+                    files.remove(_access_time_file(entry))
+    files.write_bytes(stamp, b"")
     os.utime(stamp, (start, start))
 
 

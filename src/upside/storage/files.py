@@ -22,6 +22,7 @@ from upside.storage.ownership import (
     LOCK,
     WORKING_FILES,
     checksum,
+    in_cache,
     in_draft,
     may_touch,
     receipt_of,
@@ -144,9 +145,18 @@ def replacing(path: Path, former: Path | None = None) -> Iterator[Path]:
         draft.replace(path)
 
 
+@contextlib.contextmanager
+def creating_folder(path: Path) -> Iterator[Path]:
+    """Give a folder to fill, which then appears at `path` in one step."""
+    with scratch_folder(path) as scratch:
+        make_folder(draft := scratch / path.name)  # with the usual permissions, unlike `scratch`
+        yield draft
+        move(draft, path)
+
+
 def _write_receipt(path: Path, draft: Path) -> None:
     """Vouch for the old contents as well, in case the process dies before it replaces them."""
-    if path.name in WORKING_FILES or in_draft(path):
+    if path.name in WORKING_FILES or in_draft(path) or in_cache(path):
         return
     checksums, receipt = [checksum(p) for p in (path, draft) if p.exists()], receipt_of(path)
     # With no home folder there is no receipt, and the file counts as the user's.

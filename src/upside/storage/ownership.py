@@ -1,7 +1,7 @@
 """Which files Upside made, and so may replace or delete. This module only reads.
 
-A run's or a study's working files are known by their names. Any other file has a receipt with its
-checksum, so that it becomes the user's as soon as they edit it.
+A run's or a study's working files are known by their names, and drafts and the cache by their
+folders. Any other file has a receipt with its checksum, and becomes the user's once they edit it.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ RUN_FILES = (RUN, METRICS, RESULT, POLICY, LAST_POLICY, CHECKPOINT, FORMER_CHECK
 WORKING_FILES = dict.fromkeys(RUN_FILES, RUN) | dict.fromkeys((STUDY, JOURNAL), STUDY)
 LOCK = ".lock"
 DRAFT = re.compile(r"\.(?P<name>.*)\.(?P<process>\d{1,9})\.\w+\.upside-draft", re.DOTALL)
+_ONNX_HEADER = b"\x08\x09\x12\x06upside"  # the fields ir_version and producer_name
 _REPORT_SECONDS = 1.0  # within which release 0.2.0 wrote a report's table and then its page
 
 
@@ -35,6 +36,8 @@ def may_touch(path: Path) -> bool:
         return True
     if not path.is_file():
         return False
+    if in_cache(path):
+        return True
     if path.name == LOCK:
         return not path.stat().st_size
     if path.name in WORKING_FILES:
@@ -56,6 +59,14 @@ def in_draft(path: Path) -> bool:
     return any(DRAFT.fullmatch(part) for part in path.parts)
 
 
+def cache_folder() -> Path:
+    return platformdirs.user_cache_path("upside") / "jax"
+
+
+def in_cache(path: Path) -> bool:
+    return path.parent == cache_folder()
+
+
 def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
@@ -74,11 +85,12 @@ def _from_before_receipts(path: Path) -> bool:
     """Recognise what release 0.2.0 wrote by its contents."""
     if path.name == "network.svg":
         return _is_framed(path, b"<svg", b">Signals run left to right.", b"</svg>")
+    if path.suffix.lower() == ".onnx":
+        return _head(path).startswith(_ONNX_HEADER)
     if path.name in (f".{name}.draft" for name in WORKING_FILES):
         return True
     if re.fullmatch(r"\.tmp[A-Za-z0-9]{6}", path.name):  # safetensors' own temporary file
-        with path.open("rb") as file:
-            return file.read(64)[8:].startswith(b'{"__metadata__":{"upside":')
+        return _head(path)[8:].startswith(b'{"__metadata__":{"upside":')
     page, table = path.with_name("report.html"), path.with_name("results.csv")
     if not _is_framed(page, b"<!doctype html>", b": Upside report</title>", b"</p>\n</html>"):
         return False
@@ -88,6 +100,11 @@ def _from_before_receipts(path: Path) -> bool:
     if path == table:
         return gap >= 0 and _is_framed(table, b"entry,seed,mean,std,", b",problem\r\n", b"")
     return path == page and gap < _REPORT_SECONDS
+
+
+def _head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(64)
 
 
 def _is_framed(path: Path, start: bytes, middle: bytes, end: bytes) -> bool:

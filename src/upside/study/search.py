@@ -19,7 +19,7 @@ from upside.study.executors import Executor
 from upside.study.jobs import Job, Outcome
 from upside.study.spaces import SPACES
 
-_PAUSES = (0.2, 0.5, math.inf)  # shares of the budget at which a trial may be pruned
+_RUNGS = (0.2, 0.5, math.inf)  # shares of the budget at which a trial may be pruned
 _FIRST_TRIAL_SEED = 1_000_000  # far from the seeds that confirm the winner
 _RANDOM_TRIALS = 6
 
@@ -102,9 +102,9 @@ class Search:
             if not running:
                 return
             for future in wait(running, return_when=FIRST_COMPLETED).done:
-                (trial, leg), outcome = running.pop(future), future.result()
-                if self._goes_on(trial, leg, outcome, in_time()):
-                    running[pool.submit(self._job(trial, leg + 1))] = trial, leg + 1
+                (trial, rung), outcome = running.pop(future), future.result()
+                if self._goes_on(trial, rung, outcome, in_time()):
+                    running[pool.submit(self._job(trial, rung + 1))] = trial, rung + 1
                 else:
                     say(self._end(trial, outcome))
             files.write_json(self._root / STUDY, plan | {"seconds": time.perf_counter() - start})
@@ -140,18 +140,18 @@ class Search:
         """Take only what is searched: a journal from someone else may name code to import."""
         return {name: value for name, value in trial.params.items() if name in self._space}
 
-    def _job(self, trial: Any, leg: int) -> Job:
+    def _job(self, trial: Any, rung: int) -> Job:
         seed = (_FIRST_TRIAL_SEED + self._setting.options.seed + trial.number) % 2**32
         changes, folder = self._changes | self._settings(trial), self._scratch / str(trial.number)
         job = self._setting.job(self._algorithm, changes, seed, folder, episodes=2)
-        return job._replace(pause_at=_PAUSES[leg], trial=True)
+        return job._replace(pause_at=_RUNGS[rung], trial=True)
 
-    def _goes_on(self, trial: Any, leg: int, outcome: Outcome, in_time: bool) -> bool:
+    def _goes_on(self, trial: Any, rung: int, outcome: Outcome, in_time: bool) -> bool:
         if outcome.failure or outcome.finished:
             return False
         if outcome.score is not None:
-            trial.report(outcome.score, leg)
-        return not trial.should_prune() and bool(in_time or leg or not self._completed())
+            trial.report(outcome.score, rung)
+        return not trial.should_prune() and bool(in_time or rung or not self._completed())
 
     def _end(self, trial: Any, outcome: Outcome) -> str:
         """Record how a trial ended, and return a line that says so."""
