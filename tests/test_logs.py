@@ -113,6 +113,51 @@ def test_a_bad_row_is_named(old, new, message):
         from_csv(CLEAN.replace(old, new, 1))
 
 
+@pytest.mark.parametrize(
+    ("names", "last_rows"),
+    [
+        ("terminated,truncated", ("1,1", "0,1")),
+        ("terminals,timeouts", ("1,0", "0,1")),
+        ("dones,TimeLimit.truncated", ("1,", "1,True")),
+        ("is_terminal,is_last", ("1,1", "0,1")),
+        ("terminated,done", ("1,1", "0,1")),
+    ],
+)
+def test_endings_are_read_under_the_names_of_other_libraries(names, last_rows):
+    rows = "".join(f"0,1,1,0,0\n1,1,1,{last}\n" for last in last_rows)
+    Path("log.csv").write_text(f"obs,action,reward,{names}\n{rows}")
+    episodes = open_logs("log.csv", None).episodes
+    assert [(len(each.rewards), each.terminated) for each in episodes] == [(2, True), (2, False)]
+
+
+def test_a_key_of_the_observation_ends_no_episode():
+    Path("log.csv").write_text("timeout,action,reward,done\n1,1,1,0\n1,0,1,1")
+    codec = Codec(spaces.Dict(timeout=spaces.Discrete(2)), spaces.Discrete(2))
+    (episode,) = open_logs("log.csv", codec).episodes
+    assert episode.terminated
+
+
+def test_a_column_that_only_sounds_like_an_ending_is_a_metric_and_one_with_text_is_none():
+    Path("log.csv").write_text("obs,action,reward,done,timeout,cost\n0,1,1,0,1,3\n1,0,1,1,30,4 kg")
+    (episode,) = open_logs("log.csv", None).episodes
+    assert episode.terminated and list(episode.infos) == ["timeout"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("t,obs,action,reward,done\n0,0,1,1,0\n1,0,1,1,0\n0,0,1,1,1", "line 4: t goes back from 1"),
+        ("obs,action,reward,done\n0,1,1,0", "nothing in log.csv says where episodes end"),
+        ("episode,obs,action,reward,timeout\n1,0,1,1,1\n1,0,1,1,0", "If timeout does not end"),
+        ("obs,action,action_prob,reward,done\n0,1,0.5,1,1", "both action and action_prob"),
+    ],
+)
+def test_episodes_and_actions_are_not_guessed(text, message):
+    Path("log.csv").write_text(text)
+    with pytest.raises(upside.UsageError, match=message):
+        open_logs("log.csv", None)
+
+
 @pytest.mark.parametrize("cell", ["1.200", "(1.200)", "1.200 €"])
 def test_an_ambiguous_number_is_not_guessed(cell):
     with pytest.raises(upside.UsageError, match=r"1\.200 could have decimals"):

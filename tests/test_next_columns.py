@@ -76,6 +76,15 @@ def test_doubtful_columns_are_named(now, later, message):
         read(now, later)
 
 
+@pytest.mark.parametrize(
+    ("now", "space"),
+    [("prev_obs_0,prev_obs_1", None), ("obs_prev_0,obs_prev_1", None), ("old_0,old_1", PAIR)],
+)
+def test_an_observation_that_was_logged_after_its_action_is_no_input(now, space):
+    with pytest.raises(upside.UsageError, match="obs_0, obs_1 may hold the next observation"):
+        read(now, "obs_0,obs_1", space, rows=[*ROWS[:2], "a,3,6,1,1,9,4"])
+
+
 def test_episodes_of_one_step_go_by_the_names_alone():
     dataset = read("obs_0,obs_1", "obs_next_0,obs_next_1", rows=ROWS[2:])
     assert dataset.episodes[0].observations.tolist() == OBSERVATIONS[1]

@@ -16,13 +16,18 @@ from upside.core.errors import UsageError
 from upside.core.spaces import leaves
 from upside.datasets.columns import gather, infer_space, names_for, role_of, without_now
 from upside.datasets.dataset import EPISODE_BYTES, Dataset, LoggedEpisode, require_room
+from upside.datasets.episode_rows import (
+    ENDINGS,
+    EPISODE,
+    STEP,
+    ending_columns,
+    episode_rows,
+    terminated_rows,
+)
 from upside.datasets.next_columns import find_next_columns, says_next
 from upside.datasets.sheet import Sheet
 from upside.datasets.table import Table
 
-_EPISODE, _STEP = ("episode", "episode_id"), ("step", "t", "timestep")
-_ENDINGS = ("terminated", "done", "truncated")
-_SUMMARIES = ("total", "totals", "sum", "average", "mean")
 _ARRAY_BYTES = 200
 
 
@@ -39,21 +44,21 @@ class _Field(NamedTuple):
 
 def read_csv(path: Path, spaces: tuple[gym.Space[Any], gym.Space[Any]] | None) -> Dataset:
     """Read a table into these observation and action spaces, or into ones that fit it."""
-    sheet = Sheet(Table(path, "reward"), _EPISODE)
-    names = sorted(sheet.columns.keys() - {"", "reward", *_EPISODE, *_STEP, *_ENDINGS})
+    sheet = Sheet(Table(path, "reward"), EPISODE)
+    names = sorted(sheet.columns.keys() - {"", "reward", *EPISODE, *STEP, *ENDINGS})
     roles = _by_role(sheet, names)
     # A row with neither action nor reward holds the observation that an episode ended on.
     closing = np.isnan(sheet.require("reward"))
     for name in roles["action"].values():
         closing &= np.isnan(sheet.columns[name])
     rewards = sheet.require("reward", ~closing)
-    terminated = sheet.flags("terminated") | (sheet.flags("done") & ~sheet.flags("truncated"))
-    episodes = _episode_rows(sheet, terminated | sheet.flags("truncated"), closing)
 
     inputs = None
     if spaces:
         fields = *_fields(sheet, roles, spaces), _mask_field(sheet, roles)
         inputs = {name for field in fields if field for name in field.columns}
+    endings = ending_columns(sheet, inputs or ())
+    terminated, episodes = terminated_rows(sheet, endings), episode_rows(sheet, endings, closing)
     later = find_next_columns(sheet, names, episodes, inputs)
     # A column with no prefix, such as closing_stock, is still an info metric.
     taken = {name for name in later.values() if says_next(name) or role_of(name)[0]}
@@ -62,7 +67,9 @@ def read_csv(path: Path, spaces: tuple[gym.Space[Any], gym.Space[Any]] | None) -
     _check_cells(sheet, observation, True)
     for field in filter(None, (action, mask)):
         _check_cells(sheet, field, ~closing)
-    metrics = {key: sheet.columns[name] for key, name in roles[None].items()}
+    metrics = {
+        key: sheet.columns[name] for key, name in roles[None].items() if not sheet.has_text(name)
+    }
     metrics |= {key: sheet.require(name) for key, name in roles["info"].items()}
     require_room(len(episodes) * (EPISODE_BYTES + _ARRAY_BYTES * len(metrics)), sheet.name)
 
@@ -112,6 +119,12 @@ def _fields(
     sheet: Sheet, roles: _Roles, spaces: tuple[gym.Space[Any], gym.Space[Any]] | None
 ) -> tuple[_Field, _Field]:
     def inferred(role: str) -> gym.Space[Any]:
+        if role == "action" and "" in roles[role] and len(roles[role]) > 1:
+            whole, other = (sheet.titles[roles[role][rest]] for rest in sorted(roles[role])[:2])
+            raise UsageError(
+                f"{sheet.name} has both {whole} and {other}. If {other} is no part of the action, "
+                "put info_ before its name, or name the environment."
+            )
         columns = {rest: sheet.columns[name] for rest, name in sorted(roles[role].items())}
         return infer_space(role, columns, sheet.name)
 
@@ -146,43 +159,3 @@ def _check_cells(sheet: Sheet, field: _Field, rows: Any) -> None:
                     f"{sheet.titles[name]} is {cell}, which could mean {values[row]:g} or "
                     f"{100 * values[row]:g} in {leaf}. Write it without the % sign.",
                 )
-
-
-def _episode_rows(sheet: Sheet, ended: np.ndarray, closing: np.ndarray) -> list[np.ndarray]:
-    """Group the rows into episodes, each in the order of its steps."""
-    episodes = _by_label(sheet) if sheet.labels else _by_ending(sheet, ended, closing)
-    for rows in episodes:
-        steps = rows[:-1] if closing[rows[-1]] else rows
-        for row in steps[closing[steps]][:1] if len(steps) else rows:
-            raise sheet.refuse(row, "the action and the reward are empty")
-        for row in steps[:-1][ended[steps[:-1]]][:1]:
-            raise sheet.refuse(row, "the episode ends here, but has later rows")
-    return episodes
-
-
-def _by_ending(sheet: Sheet, ended: np.ndarray, closing: np.ndarray) -> list[np.ndarray]:
-    if not (ended | closing).any():
-        raise UsageError(f"{sheet.name} needs a column episode, terminated or truncated")
-    lasts = np.flatnonzero(closing | (ended & ~np.append(closing[1:], False)))
-    return [rows for rows in np.split(np.arange(len(ended)), lasts + 1) if len(rows)]
-
-
-def _by_label(sheet: Sheet) -> list[np.ndarray]:
-    groups = collections.defaultdict(list)
-    for row, label in enumerate(sheet.labels):
-        if label in _SUMMARIES:
-            raise sheet.refuse(row, f"a row of the {label} is not a step. Remove it.")
-        if not label:
-            raise sheet.refuse(row, "the episode is empty")
-        groups[label].append(row)
-    episodes = [np.array(rows) for rows in groups.values()]
-    if column := next((name for name in _STEP if name in sheet.columns), None):
-        steps = sheet.require(column, True)
-        episodes = [rows[steps[rows].argsort(stable=True)] for rows in episodes]
-        for rows in episodes:
-            for at in np.flatnonzero(np.diff(steps[rows]) != 1)[:1]:
-                before, now = steps[rows[at : at + 2]]
-                raise sheet.refuse(
-                    rows[at + 1], f"step {now:g} follows step {before:g} of its episode"
-                )
-    return episodes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator
 
@@ -53,6 +54,7 @@ def find_next_columns(
     if inputs is None:
         _require_whole_observation(sheet, names, found)
         _refuse_shifted_copy(sheet, _observations(names) - set(found.values()), before, after)
+    _refuse_late_observation(sheet, set(names) - set(found.values()), inputs, before, after)
     return found
 
 
@@ -143,6 +145,35 @@ def _refuse_shifted_copy(
     halves = 2 * len(pairs) == len({*pairs, *pairs.values()}) == len(varying)
     doubtful = [later for later, now in pairs.items() if halves or later.startswith(now)]
     _refuse_if_inputs(sheet, doubtful if before.size else (), "that cannot be told from the names")
+
+
+def _refuse_late_observation(
+    sheet: Sheet,
+    names: set[str],
+    inputs: Collection[str] | None,
+    before: np.ndarray,
+    after: np.ndarray,
+) -> None:
+    """Refuse rows laid out as (previous state, action, reward, state), whatever their names."""
+    left = list(itertools.takewhile(lambda name: role_of(name)[0] != "action", sheet.columns))
+    earlier = {
+        hash(sheet.columns[name][after].tobytes()): name
+        for name in names.intersection(left).difference(inputs or ())
+    }
+    seen = _observations(names) if inputs is None else set(inputs)
+    copies = {
+        name: earlier.get(hash(sheet.columns[name][before].tobytes()), "")
+        for name in seen - set(left)
+        if role_of(name)[0] in (None, "observation")
+        and len(np.unique(sheet.columns[name][before])) > 1
+    }
+    if copies and all(copies.values()):
+        late, early = _listed(sheet, copies), _listed(sheet, copies.values())
+        raise UsageError(
+            f"in {sheet.name}, {late} may hold the next observation, since the same numbers are in "
+            f"{early} a row later. Name the one before the action obs and the one after it "
+            "next_obs. If the names are right, put the observation left of the action."
+        )
 
 
 def _refuse_if_inputs(sheet: Sheet, names: Iterable[str], why: str) -> None:

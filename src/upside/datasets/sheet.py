@@ -71,9 +71,19 @@ class Sheet:
             raise self.refuse(row, f"{self.titles[name]} is empty or not finite")
         return self.columns[name]
 
-    def flags(self, name: str) -> np.ndarray:
-        """Return a column of true and false. One that is not there is all false."""
-        values = self.require(name) if name in self.columns else np.zeros(len(self.lines))
+    def has_text(self, name: str) -> bool:
+        return name in self._texts
+
+    def has_flags(self, name: str) -> bool:
+        """Whether there is such a column, with nothing but true and false in it."""
+        numeric = name in self.columns and not self.has_text(name)
+        return numeric and bool(np.isin(np.nan_to_num(self.columns[name]), (0, 1)).all())
+
+    def flags(self, name: str | None) -> np.ndarray:
+        """Return a column of true and false. Without a name, it is all false."""
+        if name is None:
+            return np.zeros(len(self.lines), bool)
+        values = self.require(name)
         for row in np.flatnonzero(~np.isin(np.nan_to_num(values), (0, 1)))[:1]:
             raise self.refuse(row, f"{self.titles[name]} is {values[row]:g}, not true or false")
         return values == 1
