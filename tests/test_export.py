@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import onnxruntime
 import pytest
-from gymnasium.spaces import Box, MultiDiscrete
+from gymnasium.spaces import Box, Dict, MultiDiscrete
+from gymnasium.wrappers import TransformObservation
 from tasks import Constant, Counter, train
 
 import upside
@@ -64,6 +65,22 @@ def test_a_file_that_differs_from_the_agent_is_not_written(monkeypatch):
     assert not Path("agent.onnx").exists()
     with pytest.raises(upside.UsageError, match=r"ends in \.onnx"):
         upside.export(agent, "policy.safetensors", Counter)
+
+
+@pytest.mark.slow
+def test_odd_keys_name_their_inputs_and_a_clash_is_refused():
+    def keyed(space):
+        return lambda: TransformObservation(Counter(), lambda _: space.sample(), space)
+
+    one = Box(0, 1, (1,))
+    env = keyed(Dict({"": one, "/odom": one, "state": one}))
+    upside.export(train(env, "a2c", steps=1), "agent.onnx", env)
+    names = [each.name for each in onnxruntime.InferenceSession("agent.onnx").get_inputs()]
+    assert names[:3] == ["observation.", "/odom", "observation.state"]
+
+    env = keyed(Dict({"arm.x": one, "arm": Dict(x=one)}))
+    with pytest.raises(upside.UsageError, match=r"would be named arm\.x"):
+        upside.export(train(env, "a2c", steps=1), "agent.onnx", env)
 
 
 def test_a_model_that_cannot_be_loaded_gets_one_line():

@@ -43,7 +43,7 @@ def observation_names(space: Space[Any]) -> list[str]:
     keyed = paths[0] and isinstance(paths[0][0], str)
     names = [".".join(map(str, path if keyed else ("observation", *path))) for path in paths]
     taken = (STATE, NEXT_STATE, NOISE, REWARD, "action", "horizon", "desired_return")
-    return [f"observation.{name}" if name in taken else name for name in names]
+    return [f"observation.{name}" if name in taken or not name else name for name in names]
 
 
 def action_names(space: Space[Any]) -> list[str]:
@@ -160,8 +160,9 @@ def build_model(agent: Agent) -> Any:
         shapes[STATE] = (size,)
     if not agent.deterministic:
         shapes[NOISE] = (spec.noise_size,)
-    if clash := shapes.keys() & seen.keys():
-        raise UsageError(f"the observation key {clash.pop()} has the name of another ONNX input")
+    all_names = [*names, *shapes, *action_names(codec.action_space)]
+    if clash := next((name for name in all_names if all_names.count(name) > 1), None):
+        raise UsageError(f"two ONNX inputs or outputs would be named {clash}. Rename a key.")
     given = {name: graph.input(name, shape, np.float32) for name, shape in shapes.items()}
     if codec.mask_source and spec.discrete_sizes:
         given[MASK_KEY] = seen.get(MASK_KEY) or graph.input(MASK_KEY, (spec.discrete_values,), bool)
