@@ -1,4 +1,6 @@
+import atexit
 import os
+import shutil
 import signal
 import tempfile
 
@@ -6,7 +8,9 @@ import pytest
 from hypothesis import settings
 
 # Nothing of a test run lands in the user's own cache or state folder.
-_HOME = os.environ.setdefault("UPSIDE_TEST_HOME", tempfile.mkdtemp(prefix="upside-tests-"))
+if not (_HOME := os.environ.get("UPSIDE_TEST_HOME")):
+    _HOME = os.environ["UPSIDE_TEST_HOME"] = tempfile.mkdtemp(prefix="upside-tests-")
+    atexit.register(shutil.rmtree, _HOME, ignore_errors=True)
 os.environ |= {"XDG_CACHE_HOME": f"{_HOME}/cache", "XDG_STATE_HOME": f"{_HOME}/state"}
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("JAX_PLATFORMS", "cpu")

@@ -60,7 +60,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Entry:
-    """One algorithm with one choice of settings."""
+    """One algorithm and its settings, trained on each seed."""
 
     label: str
     runs: list[Run]
