@@ -85,7 +85,8 @@ class Graph:
         """Add a node, and return the name of its result. A tuple is a constant of integers."""
         name = f"/v{next(self._numbers)}"
         inputs = list(map(self._name, operands))
-        self._nodes.append(helper.make_node(kind, inputs, [name], **attributes))
+        # onnxruntime 1.21 names fused nodes after their parts, and refuses two of one name.
+        self._nodes.append(helper.make_node(kind, inputs, [name], name, **attributes))
         return name
 
     def cast(self, operand: Any, dtype: Any) -> str:
