@@ -162,6 +162,7 @@ def _dot(graph: Graph, equation: Any, left: Any, right: Any) -> str:
         theirs[other] = ours[mine]
     free = [letter for letter in ours + theirs if (ours + theirs).count(letter) == 1]
     kept = "".join([ours[axis] for axis in batch[0]] + free)
+    attributes: dict[str, str]
     if not ours or not theirs:
         kind, attributes = "Mul", {}
     elif not batch[0] and theirs == [ours[-1], "B"]:

@@ -25,7 +25,7 @@ def in_32_bits(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def jit(function: Callable[..., Any], **options: Any) -> Any:
-    jitted = jax.jit(function, **options)
+    jitted: Any = jax.jit(function, **options)
     call: Any = in_32_bits(jitted)
     # By way of the class: `jax.jit` copies the attributes of `function`, which may be such a call.
     call.eval_shape = in_32_bits(functools.partial(type(jitted).eval_shape, jitted))

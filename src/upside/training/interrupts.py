@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 INTERRUPTED = 130  # the exit status
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SIGNALS: tuple[int, ...] = (signal.SIGINT, signal.SIGTERM)
 _REMINDER = getattr(signal, "SIGURG", None)  # ignored by default, so a late one does no harm
 # In seconds:
 _TICK = 0.05
