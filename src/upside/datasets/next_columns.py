@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator
 
@@ -53,6 +54,7 @@ def find_next_columns(
     if inputs is None:
         _require_whole_observation(sheet, names, found)
         _refuse_shifted_copy(sheet, _observations(names) - set(found.values()), before, after)
+    _refuse_late_observation(sheet, set(names) - set(found.values()), inputs, before, after)
     return found
 
 
@@ -127,7 +129,10 @@ def _require_whole_observation(sheet: Sheet, names: list[str], found: dict[str, 
 def _refuse_shifted_copy(
     sheet: Sheet, inputs: set[str], before: np.ndarray, after: np.ndarray
 ) -> None:
-    """Whatever their names, one half of the inputs may not foretell the other, unless it lags."""
+    """Refuse inputs that foretell others: half of them all, or any named after what it foretells.
+
+    A lag and a queue also repeat a column a step later, and are fair inputs.
+    """
     varying = [name for name in inputs if len(np.unique(sheet.columns[name])) > 1]
     by_values = {hash(sheet.columns[name][after].tobytes()): name for name in varying}
     pairs = {
@@ -137,8 +142,38 @@ def _refuse_shifted_copy(
         and split_index(now)[0] != split_index(later)[0]
         and not _PAST.search(now)
     }
-    if before.size and 2 * len(pairs) == len({*pairs, *pairs.values()}) == len(varying):
-        _refuse_if_inputs(sheet, pairs, "that cannot be told from the names")
+    halves = 2 * len(pairs) == len({*pairs, *pairs.values()}) == len(varying)
+    doubtful = [later for later, now in pairs.items() if halves or later.startswith(now)]
+    _refuse_if_inputs(sheet, doubtful if before.size else (), "that cannot be told from the names")
+
+
+def _refuse_late_observation(
+    sheet: Sheet,
+    names: set[str],
+    inputs: Collection[str] | None,
+    before: np.ndarray,
+    after: np.ndarray,
+) -> None:
+    """Refuse rows laid out as (previous state, action, reward, state), whatever their names."""
+    left = list(itertools.takewhile(lambda name: role_of(name)[0] != "action", sheet.columns))
+    earlier = {
+        hash(sheet.columns[name][after].tobytes()): name
+        for name in names.intersection(left).difference(inputs or ())
+    }
+    seen = _observations(names) if inputs is None else set(inputs)
+    copies = {
+        name: earlier.get(hash(sheet.columns[name][before].tobytes()), "")
+        for name in seen - set(left)
+        if role_of(name)[0] in (None, "observation")
+        and len(np.unique(sheet.columns[name][before])) > 1
+    }
+    if copies and all(copies.values()):
+        late, early = _listed(sheet, copies), _listed(sheet, copies.values())
+        raise UsageError(
+            f"in {sheet.name}, {late} may hold the next observation, since the same numbers are in "
+            f"{early} a row later. Name the one before the action obs and the one after it "
+            "next_obs. If the names are right, put the observation left of the action."
+        )
 
 
 def _refuse_if_inputs(sheet: Sheet, names: Iterable[str], why: str) -> None:
