@@ -1,7 +1,6 @@
 """People's own environments, with default settings."""
 
 import functools
-import re
 from pathlib import Path
 
 import awkward_envs

@@ -124,9 +124,11 @@ def test_delayed_rewards_come_at_the_end_which_is_a_true_one():
 
 
 class Breaks(Signal):
+    """So rarely that the probe does not meet it."""
+
     def step(self, state, action, key):
         state, outcome = super().step(state, action, key)
-        return state, outcome._replace(reward=1 / (3.0 - state[0]))
+        return state, outcome._replace(reward=1 / (3.0 - state[0] * (state[1][0] > 0.998)))
 
 
 @pytest.mark.parametrize("name", ["a2c", "es"])

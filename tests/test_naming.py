@@ -8,7 +8,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import pytest
-from tasks import Constant, Counter, train
+from tasks import Counter, train
 
 import upside
 from upside.core.options import EnvOptions
@@ -137,6 +137,7 @@ def test_an_instance_whose_copies_would_read_the_original_runs_alone():
     env = gym.wrappers.TransformObservation(inner, lambda _: inner.show(), None)
     env.reset(seed=0)
     with opened(env) as task:
+        task.probe(1)
         assert task.fixed_lanes == 1
 
 

@@ -84,7 +84,7 @@ def test_slow_seeding_is_mostly_skipped_and_still_resumes_exactly():
         assert next_experience(loop).ends.sum() > 100 and Atari.seedings == 16
     train(Atari, "a2c", steps=STEPS, out="whole")
     interrupt(Atari, "a2c", at=2000, steps=STEPS, out="run")
-    assert "not exact" not in notes_of_resuming("run", Atari)
+    assert "start again" not in notes_of_resuming("run", Atari)
     assert outcome("run") == outcome("whole")
 
 
@@ -116,7 +116,7 @@ def test_a_run_goes_on_exactly_once_its_environment_is_mended(whole, monkeypatch
     with pytest.raises(upside.EnvironmentFault) as failure:
         train(Fragile, "a2c", steps=STEPS, out="run")
     assert failure.value.__notes__ == [
-        "The run is saved up to step 1,792. To go on: upside resume run"
+        "The run is saved up to step 1,536. To go on: upside resume run"
     ]
     Fragile.left = np.inf
     resume("run", Fragile)

@@ -10,6 +10,7 @@ from awkward_envs import RememberCue, ReusedArray
 from tasks import Constant, Counter, train
 
 import upside
+from upside import algorithms
 from upside.core.options import Options
 from upside.envs.source import Source, resolve
 from upside.training.presets import choose, presets
@@ -138,11 +139,13 @@ def test_divergence_is_reported_as_such():
 
 def test_every_preset_is_valid():
     for env, table in presets().items():
-        for name in table:
-            assert (
-                choose(name.replace("all", "ppo"), {}, Source(env, None, id=env), Options()).preset
-                == env
-            )
+        for name in table.keys() - {"all"}:
+            if env.endswith("*"):  # a family of games, which may not be installed
+                values = table["all"] | table[name]
+                known = algorithms.named(name)().values()
+                assert values.keys() - known.keys() <= {"steps", "delayed_too"}
+            else:
+                assert choose(name, {}, Source(env, None, id=env), Options()).preset == env
 
 
 def test_a_preset_goes_only_with_a_name_and_the_standard_task():

@@ -12,8 +12,6 @@ from tasks import Constant, train
 import upside
 from upside.training.launch import training
 
-LENGTH = 5
-
 
 class Fails(Constant):
     """Works, until a worker's copy has taken 100 steps."""
@@ -61,13 +59,9 @@ def test_what_cannot_be_sent_to_a_worker_runs_here():
     assert "cannot be sent" in notes and score == 5
 
 
-def from_a_global():
-    return Constant(LENGTH)
-
-
-def test_a_worker_that_would_build_another_environment_is_not_used(monkeypatch):
-    monkeypatch.setattr(sys.modules[__name__], "LENGTH", 3)
-    notes, score = notes_and_score(from_a_global)
+def test_a_worker_that_would_build_another_environment_is_not_used():
+    home = os.getpid()
+    notes, score = notes_and_score(lambda: Constant(3 if os.getpid() == home else 4))
     assert "behaves differently" in notes and score == 3
 
 

@@ -124,7 +124,9 @@ class Variables:
 
     def _mentioned_by(self, code: Any) -> Iterator[tuple[Name, Mapping[str, Any]]]:
         if isinstance(code, type):
-            for base in filter(lambda base: self._is_followed(vars(base).get("__module__")), code.__mro__):
+            for base in filter(
+                lambda base: self._is_followed(vars(base).get("__module__")), code.__mro__
+            ):
                 for attribute, value in list(vars(base).items()):
                     special = attribute.startswith("__") or attribute in _CACHES
                     if not special or isinstance(value, types.FunctionType):

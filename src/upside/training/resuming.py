@@ -98,6 +98,10 @@ def _doubts(task: Task, recorded: dict[str, str]) -> list[str]:
         reasons.append(f"the version of {' and '.join(changed)} has changed")
     if not (traits.seeded and traits.repeatable):
         reasons.append(f"a seed does not fix the episodes of {name}")
-    elif traits.memory:
-        reasons.append(f"{name} keeps {traits.memory[0]} from one episode to the next")
-    return [f"The continuation is not exact, since {reason}." for reason in reasons]
+    notes = [f"The continuation is not exact, since {reason}." for reason in reasons]
+    if traits.memory and traits.seeded and traits.repeatable:
+        notes.append(
+            f"{name} keeps {traits.memory[0]} from one episode to the next, and that is not "
+            "restored. If it bears on the episodes, the continuation is not exact."
+        )
+    return notes
