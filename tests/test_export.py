@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import onnxruntime
 import pytest
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Dict, MultiDiscrete
+from gymnasium.wrappers import TransformObservation
 from tasks import Constant, Counter, train
 
 import upside
@@ -38,6 +39,24 @@ def test_an_agent_that_samples_takes_noise():
     assert names == ["observation", "noise"]
 
 
+@pytest.mark.slow
+def test_a_masked_component_with_no_legal_value_takes_its_first():
+    class Masked(Constant):
+        def __init__(self):
+            super().__init__()
+            self.action_space = MultiDiscrete([3, 3])
+
+        def action_masks(self):
+            return np.array([0, 0, 0, 0, 1, 1], bool)
+
+    upside.export(train(Masked, "a2c", steps=1), "agent.onnx", Masked)
+    session = onnxruntime.InferenceSession("agent.onnx")
+    for mask, action in (([0, 0, 0, 0, 0, 1], [0, 2]), ([0, 1, 0, 0, 0, 0], [1, 0])):
+        feed = {"observation": np.ones(1, np.float32), "action_mask": np.array(mask, bool)}
+        assert session.run(["action"], feed)[0].tolist() == action
+
+
+@pytest.mark.slow
 def test_a_file_that_differs_from_the_agent_is_not_written(monkeypatch):
     agent = train(Counter, "a2c", steps=1)
     monkeypatch.setitem(RULES, "argmax", RULES["argmin"])
@@ -46,6 +65,22 @@ def test_a_file_that_differs_from_the_agent_is_not_written(monkeypatch):
     assert not Path("agent.onnx").exists()
     with pytest.raises(upside.UsageError, match=r"ends in \.onnx"):
         upside.export(agent, "policy.safetensors", Counter)
+
+
+@pytest.mark.slow
+def test_odd_keys_name_their_inputs_and_a_clash_is_refused():
+    def keyed(space):
+        return lambda: TransformObservation(Counter(), lambda _: space.sample(), space)
+
+    one = Box(0, 1, (1,))
+    env = keyed(Dict({"": one, "/odom": one, "state": one}))
+    upside.export(train(env, "a2c", steps=1), "agent.onnx", env)
+    names = [each.name for each in onnxruntime.InferenceSession("agent.onnx").get_inputs()]
+    assert names[:3] == ["observation.", "/odom", "observation.state"]
+
+    env = keyed(Dict({"arm.x": one, "arm": Dict(x=one)}))
+    with pytest.raises(upside.UsageError, match=r"would be named arm\.x"):
+        upside.export(train(env, "a2c", steps=1), "agent.onnx", env)
 
 
 def test_a_model_that_cannot_be_loaded_gets_one_line():

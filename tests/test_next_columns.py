@@ -67,12 +67,22 @@ def test_the_keys_of_an_environment_need_no_prefix(later):
         ("obs_x,obs_y", "obs_x_after,note", "obs_x_after may hold .* no such column for obs_y"),
         ("obs_x,obs_y", "obs_next_0,obs_next_1", "obs_next_0, obs_next_1 may hold the next"),
         ("obs_a_0,obs_a_1", "obs_b_0,obs_b_1", "obs_b_0, obs_b_1 may hold the next"),
+        ("obs_x,obs_y", "obs_x2,note", "obs_x2 may hold the next"),
         ("obs_x,obs_y", "obs_y',obs_x'", "line 2: obs_x' is 5, but obs_x is 2 at the next step"),
     ],
 )
 def test_doubtful_columns_are_named(now, later, message):
     with pytest.raises(upside.UsageError, match=message):
         read(now, later)
+
+
+@pytest.mark.parametrize(
+    ("now", "space"),
+    [("prev_obs_0,prev_obs_1", None), ("obs_prev_0,obs_prev_1", None), ("old_0,old_1", PAIR)],
+)
+def test_an_observation_that_was_logged_after_its_action_is_no_input(now, space):
+    with pytest.raises(upside.UsageError, match="obs_0, obs_1 may hold the next observation"):
+        read(now, "obs_0,obs_1", space, rows=[*ROWS[:2], "a,3,6,1,1,9,4"])
 
 
 def test_episodes_of_one_step_go_by_the_names_alone():

@@ -56,7 +56,7 @@ def recorded_study(
             env, given = reopening(plan["environment"], folder, given)
         else:
             given = with_recorded_arguments(plan["environment"], env, given)
-        options = Options(**recorded_options(folder, plan) | given.for_runs() | {"out": out})
+        options = Options(**recorded_options(folder, plan) | given.for_runs()).replace(out=out)
     return Conditions.of(env, first, options), [first, *others], plan
 
 
