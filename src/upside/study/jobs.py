@@ -76,8 +76,10 @@ def _advance(job: Job, env: Any, deadline: float) -> JobResult:
     options = job.options
     opening = {name: getattr(options, name) for name in ("env_kwargs", "workers")}
     if (job.folder / RUN).exists():
-        own = {"algorithm": job.algorithm, "encoder": job.changes.get("encoder")}
-        given = ResumeOptions(**opening, **own, baseline=options.baseline)
+        encoder, baseline = job.changes.get("encoder"), options.baseline
+        given = ResumeOptions(
+            algorithm=job.algorithm, encoder=encoder, baseline=baseline, **opening
+        )
         reports = resuming(job.folder, env, given)
     else:
         reports = _starting(job, env)
