@@ -129,10 +129,13 @@ def return_of(desired, horizon=DISCRETE.limit, steps=1):
 def test_a_command_is_due_at_its_horizon_and_not_at_a_limit_that_episodes_outlast(horizon, due_at):
     seen = CommandRange(np.float32([0]), np.float32([50]), np.float32(20), DISCRETE)
     command, episode = return_of(1, horizon, steps=20), lane("." * 19 + "T")
-    reward, due = compiled(seen.reward, command, episode.next_time_step, episode.terminated)
+    reward, due = compiled(
+        CommandRange.reward, seen, command, episode.next_time_step, episode.terminated
+    )
     assert (np.flatnonzero(due) + 1).tolist() == due_at
     assert reward == pytest.approx(-due.astype(float) * (np.log(1 + 0.02 / 0.02) + 8 * 0.02))
-    steps_left = 30 * (2 / compiled(seen.features, command, episode.time_step)[:, 0, -1] - 1)
+    features = compiled(CommandRange.features, seen, command, episode.time_step)
+    steps_left = 30 * (2 / features[:, 0, -1] - 1)
     expected = [min(end for end in due_at if end > step) - step for step in range(20)]
     assert steps_left == pytest.approx(expected, abs=1e-3)
 
