@@ -134,7 +134,7 @@ class DQN(OffPolicy[DQNState]):
         return DQNState(learner, replay, ValueScale.empty(), jnp.zeros(()), jnp.zeros((), int))
 
     def policy(self, state: DQNState) -> EpsilonGreedy:
-        # Sampling, for where the best action alone gets stuck, keeps the last ε. ½ stays greedy.
+        # A sampling agent keeps the last ε. A deterministic one has the noise ½, hence the cap.
         epsilon = min(self.exploration_final_eps, 0.5)
         return EpsilonGreedy(state.learner.online, jnp.float32(epsilon))
 
@@ -172,9 +172,8 @@ class DQN(OffPolicy[DQNState]):
 
         moves, target_age = jnp.divmod(state.target_age + steps, self.target_update_interval)
         target = soft_update(target, online, 1 - (1 - self.tau) ** moves)
-        return DQNState(
-            QLearner(online, target, opt_state), replay, scale, owed, target_age
-        ), metrics
+        learner = QLearner(online, target, opt_state)
+        return DQNState(learner, replay, scale, owed, target_age), metrics
 
     def targets(self, online: QNetwork, target: QNetwork, batch: Batch, scale: ValueScale) -> Array:
         """Return r + γⁿ Q_target(s′, a′), for the best legal a′."""

@@ -164,10 +164,8 @@ class UDRL(Imitator[UDRLState], Episodic[UDRLState]):
     def learn(
         self, state: UDRLState, episodes: Trajectory, clock: Clock, key: Array
     ) -> tuple[UDRLState, Metrics]:
-        steps, (time, column) = (
-            StoredStep.of(episodes),
-            jnp.indices(episodes.valid.shape, sparse=True),
-        )
+        steps = StoredStep.of(episodes)
+        time, column = jnp.indices(episodes.valid.shape, sparse=True)
         store = state.store.add(steps, column, time, episodes.valid.sum(0), ranks=steps.to_go[0])
         # Until the first update the policy is uniform, which makes the warm-up random.
         warm = (clock.iteration + 1) * self.n_episodes >= self.warmup_episodes

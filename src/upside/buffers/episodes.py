@@ -81,10 +81,8 @@ class EpisodeStore(NamedTuple):
         store = EpisodeStore(self.steps, pages, kept, jnp.where(kept > 0, ranks[chosen], -jnp.inf))
 
         slots = jnp.full(offered, capacity).at[chosen].set(jnp.arange(capacity), mode="drop")
-        slots, time = (
-            slots.at[episode].get(mode="fill", fill_value=capacity),
-            time - skipped[episode],
-        )
+        slots = slots.at[episode].get(mode="fill", fill_value=capacity)
+        time = time - skipped[episode]
         wanted = (time >= 0) & (time < jnp.append(kept, 0)[slots])
         rows = jnp.where(wanted, store._rows(slots, time), total * PAGE)
         written = jax.tree.map(lambda a, new: a.at[rows].set(new, mode="drop"), self.steps, steps)

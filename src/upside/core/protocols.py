@@ -121,7 +121,10 @@ class Algorithm(Perception, ABC, Generic[State]):
         raise UsageError(f"{self.name} cannot start from another run")
 
     def shift_rewards(self, state: State, amount: Tensor) -> State:
-        """Add `amount` to every reward that the state holds. Zero changes nothing."""
+        """Add `amount` to every `Trajectory.reward` that the state will learn from again.
+
+        Learned values are left to catch up. Zero changes nothing.
+        """
         return state
 
     def draw(self, policy: Any, name_of: Callable[[int], str]) -> str | None:

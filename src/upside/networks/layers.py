@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from upside.core.errors import UsageError
 from upside.core.stored import stored
 from upside.maths.distributions import normal_noise
 from upside.maths.noise import uniform_noise
@@ -38,7 +39,13 @@ def replace(module: Module, **fields: Any) -> Module:
 
 def refilled(tree: Tree, source: Any) -> Tree:
     """Return a tree with the arrays of `source`. Its static fields stay its own."""
-    return jax.tree.unflatten(jax.tree.structure(tree), jax.tree.leaves(source))
+    (ours, structure), theirs = jax.tree.flatten(tree), jax.tree.leaves(source)
+    if list(map(jnp.shape, ours)) != list(map(jnp.shape, theirs)):
+        raise UsageError(
+            "the run to start from has networks of another shape. Keep the settings that "
+            "shape them, such as net_arch, as they were in that run."
+        )
+    return jax.tree.unflatten(structure, theirs)
 
 
 class Initialiser:
@@ -53,9 +60,8 @@ class Initialiser:
 
     def normal(self, *shape: int) -> Array:
         seed = self._seed + next(self._draws)
-        return normal_noise(uniform_noise(seed, jnp.zeros((), int), math.prod(shape))).reshape(
-            shape
-        )
+        uniform = uniform_noise(seed, jnp.zeros((), int), math.prod(shape))
+        return normal_noise(uniform).reshape(shape)
 
     def key(self) -> PRNGKeyArray:
         return jax.random.key(self._seed + next(self._draws))

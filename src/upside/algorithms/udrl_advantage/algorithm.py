@@ -213,11 +213,8 @@ class AdvantageUDRL(Imitator[AdvantageState], Episodic[AdvantageState]):
         logged: bool = False,
     ) -> tuple[AdvantageState, Metrics]:
         """Label the steps, fit one head to them, and set the advantage that it asks for next."""
-        behaviour, rows, seed = (
-            self.behaviour(state, clock),
-            Rows.of(steps.valid),
-            jax.random.bits(key),
-        )
+        behaviour = self.behaviour(state, clock)
+        rows, seed = Rows.of(steps.valid), jax.random.bits(key)
         learner, labelled = self.label(state, _pick(commanded, state.learners), steps, rows, logged)
         rate = scheduled(self.learning_rate * (1 + logged), self.lr_schedule, clock)
 

@@ -21,9 +21,7 @@ from upside.maths.moments import Moments
 from upside.maths.returns import so_far
 
 _EPISODES = 256  # the latest, to which the weights are fitted
-_WIDEST = (
-    64  # discrete values, continuous dimensions or observed numbers that the credit may depend on
-)
+_WIDEST = 64  # most discrete values, continuous dimensions or observed numbers in the regression
 _RIDGE = 1e-3
 _UNEXPLAINED = 0.05  # share of the variance of new returns, above which credits only add noise
 
