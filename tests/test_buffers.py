@@ -171,7 +171,7 @@ def test_priorities_are_sampled_in_proportion(seed):
     )
 
 
-def test_a_limit_that_stands_for_none_does_not_enlarge_the_episode_store():
+def test_a_very_long_time_limit_does_not_enlarge_the_episode_store():
     frame = np.zeros((210, 160, 3), np.uint8)
     store = jax.eval_shape(lambda: EpisodeStore.empty(frame, episodes=300, limit=100_000))
     assert 0.99 * 2**30 < store.steps.size <= 2**30

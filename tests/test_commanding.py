@@ -140,6 +140,33 @@ def test_a_command_is_due_at_its_horizon_and_not_at_a_limit_that_episodes_outlas
     assert steps_left == pytest.approx(expected, abs=1e-3)
 
 
+def test_the_pace_of_a_command_is_that_of_episodes_which_outlast_the_limit():
+    """Returns lie between 0 and 50 after 20 steps. 25 needs the middle pace, and has kept to it."""
+    seen = CommandRange(np.float32([0]), np.float32([50]), np.float32(20), DISCRETE)
+    obtained = np.float32(25 / 20 * np.arange(20))[:, None, None]
+    command = return_of(25, steps=20)._replace(obtained=obtained)
+    features = compiled(CommandRange.features, seen, command, lane("." * 20).time_step)
+    assert features[:, 0, 4] == pytest.approx(np.zeros(20), abs=1e-5)
+
+
+def test_an_episode_that_outlasts_the_limit_is_credited_whole():
+    """V is 0, and nothing is discounted."""
+    algorithm = upside.AdvantageUDRL(net_arch=(), gamma=1, gae_lambda=1)
+    obtained = 2 * np.arange(-1, 31, dtype=np.float32).clip(0)  # a carry lags by one reward
+    command = return_of(None, steps=32)._replace(obtained=obtained[:, None, None])
+    episode = lane("." * 19 + "T" + " " * 12, reward=2)._replace(carry=np.concatenate(command, -1))
+
+    def observed(state, steps):
+        state, steps = algorithm.observe(state, steps, np.True_, tail=0.25)
+        critic, rows = state.learners[0].critic, Rows.of(steps.valid)
+        advantages = algorithm.advantages(state, critic, steps, command, rows)[0]
+        return state.behaviour.command_range, advantages[:20, 0, 0]
+
+    seen, advantages = compiled(observed, blank_state(algorithm, DISCRETE), episode)
+    assert (seen.low, seen.high, seen.length) == (40, 40, 20)
+    assert advantages.tolist() == list(range(40, 0, -2))
+
+
 @pytest.mark.parametrize(
     ("story", "desired", "expected"),
     [("L ", None, 1 + 8 / 2 - 3), ("T ", None, 1 - 3), ("L ", 5, 1 - 3)],

@@ -113,6 +113,18 @@ def test_of_an_episode_that_outlasts_the_store_the_end_is_kept_and_the_whole_is_
     assert (metrics["desired_return"], metrics["horizon"]) == (80, 40)
 
 
+def test_episodes_that_outlast_the_limit_share_the_store_with_shorter_ones():
+    """The store has three pages: the longest episode takes two, and the worst is left out."""
+    algorithm, lengths = upside.UDRL(**TINY, buffer_size=3), (3, 20, 2)
+    columns = [
+        lane(("." * (length - 1) + "T").ljust(64), seen=100 * length + np.arange(64))
+        for length in lengths
+    ]
+    episodes = jax.tree.map(lambda *each: np.concatenate(each, axis=1), *columns)
+    _, segments = segments_after(algorithm.learn, algorithm, episodes, Clock(1.0))
+    assert segments == {(100 * n + step, n - step, n - step) for n in (3, 20) for step in range(n)}
+
+
 def test_the_loss_is_the_cross_entropy_among_legal_actions():
     behaviour, steps = blank_state(upside.UDRL(**TINY), DISCRETE).behaviour, lane("..")
     steps.time_step.mask[1, 0, 1] = False

@@ -140,11 +140,11 @@ class CommandRange(Statistics):
 
     def features(self, command: CommandState, time_step: TimeStep) -> Float[Array, "*batch size"]:
         """Describe what is still wanted, coarsely and finely. Without a command, all are zero."""
-        low, high, limit = self.low, self.high, self.spec.limit
+        low, high, end = self.low, self.high, self.episode_end
         elapsed = time_step.elapsed[..., None].astype(jnp.float32)
         # Past its horizon a command stands until the episode's end.
         deadline = self.deadline(command)
-        left = jnp.maximum(jnp.where(elapsed < deadline, deadline, self.episode_end) - elapsed, 1)
+        left = jnp.maximum(jnp.where(elapsed < deadline, deadline, end) - elapsed, 1)
         gap = command.desired - command.achieved(time_step)
 
         summed = np.array([True, *(name.endswith("/sum") for name in self.spec.info_metrics)])
@@ -152,11 +152,11 @@ class CommandRange(Statistics):
         coarse = jnp.where(summed, gap / size, (command.desired - (low + high) / 2) / self.span)
         fine = jnp.where(summed, gap / size, gap / self.span * (elapsed > 0))
         # The level at which the steps that are left must run, if the quantity is a sum or a mean.
-        needed = jnp.where(summed, gap * limit / left, command.desired + gap * elapsed / left)
+        needed = jnp.where(summed, gap * end / left, command.desired + gap * elapsed / left)
         pace = (needed - (low + high) / 2) / self.span
         views = [jnp.ones_like(gap), 3 * coarse, jnp.tanh(8 * fine), jnp.tanh(32 * fine)]
         views.append(2 * jnp.tanh(1.5 * pace))
-        times = [signed_share(left, limit), 2 / (1 + left / 30)]
+        times = [signed_share(left, self.spec.limit), 2 / (1 + left / 30)]
         pieces = [command.given * view for view in views]
         pieces += [command.any[..., None] * time for time in times]
         return jnp.concatenate(pieces, axis=-1).clip(-10, 10)
