@@ -7,12 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from tasks import assert_same, finish, host_loop
+from test_contract import STEPS, TASKS, small
 
 import upside
 from upside import algorithms
+from upside.core.experience import Clock
 from upside.core.protocols import Algorithm
 from upside.core.spec import Part, Spec
+from upside.envs.compiled.adapter import AsGymnasium
 from upside.maths.moments import Moments
+from upside.networks.layers import replace
 from upside.storage.arrays import named_leaves
 
 # The beginnings of the names of what comes from the other run's last state.
@@ -52,6 +57,8 @@ def test_a_warm_start_takes_the_policy_and_the_critic_and_nothing_else(name, who
     result = jax.jit(ours.warm_start)(state, policy, trained if whole else None)
 
     assert jax.tree.structure(result) == jax.tree.structure(state)
+    if name == "udrl-advantage":
+        policy = replace(policy, command=state.behaviour.command, log_std=state.behaviour.log_std)
     np.testing.assert_equal(
         *(list(map(np.array, jax.tree.leaves(each))) for each in (ours.policy(result), policy))
     )
@@ -66,6 +73,43 @@ def test_a_warm_start_takes_the_policy_and_the_critic_and_nothing_else(name, who
         np.testing.assert_array_equal(result.strategy.centre, policy.weights())
     if name == "wann":
         np.testing.assert_array_equal(result.genomes.enabled[0], policy.links)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("ppo", {"net_arch": 3}),
+        ("ppo", {"activation": "relu"}),
+        ("dqn", {"dueling": False}),
+        ("wann", {"max_nodes": 3}),
+    ],
+)
+def test_a_warm_start_from_another_architecture_is_refused(name, settings):
+    ours, theirs = algorithms.named(name)(), algorithms.named(name)(**settings)
+    state, trained = (filled(each, spec_for(name), 0) for each in (ours, theirs))
+    with pytest.raises(upside.UsageError, match="another architecture"):
+        jax.eval_shape(ours.warm_start, state, theirs.policy(trained), trained)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", algorithms.CLASS_NAMES)
+def test_what_was_learned_survives_a_warm_start_and_the_first_updates(name):
+    algorithm = small(name)
+    with host_loop(
+        functools.partial(AsGymnasium, TASKS[name]), algorithm, STEPS, max_episode_steps=4
+    ) as loop:
+        trained, collector = finish(loop), loop.collector
+        fresh = jax.jit(algorithm.init, static_argnums=0)(collector.spec, jax.random.key(1))
+        state = algorithm.warm_start(fresh, algorithm.policy(trained), trained)
+        behaviour, learn = jax.jit(algorithm.behaviour), jax.jit(algorithm.learn)
+        for iteration in range(3):
+            clock = Clock.at(0, STEPS, iteration)
+            experience, _ = collector.collect(
+                loop.plan, behaviour(state, clock), loop.stream, iteration
+            )
+            state, _ = learn(state, experience, clock, jax.random.key(iteration))
+        episodes = collector.evaluate(algorithm.policy(state), np.arange(100), sampling=False)
+    assert sum(e.total for e in episodes) > 0.85 * sum(e.length for e in episodes)
 
 
 def test_an_algorithm_without_a_warm_start_says_so():
@@ -91,3 +135,12 @@ def test_shifting_rewards_moves_replay_and_its_statistics(name):
     assert jax.tree.leaves(lowered.scale.rewards) == [2, -8, 1]
     assert lowered.scale.extremes.tolist() == [-9, 0]
     assert shift(state, 10.0).scale.extremes.tolist() == [0, 13]
+
+
+@pytest.mark.parametrize("name", sorted({*algorithms.CLASS_NAMES} - {"dqn", "sac"}))
+def test_shifting_rewards_leaves_a_state_without_replay_alone(name):
+    """udrl's store has the environment's own rewards, which commands are given in."""
+    kind = algorithms.named(name)
+    algorithm = kind(**{"buffer_size": 9} if hasattr(kind, "buffer_size") else {})
+    state = filled(algorithm, spec_for(name), 0)
+    assert_same(algorithm.shift_rewards(state, 10.0), state)

@@ -39,13 +39,18 @@ def replace(module: Module, **fields: Any) -> Module:
 
 def refilled(tree: Tree, source: Any) -> Tree:
     """Return a tree with the arrays of `source`. Its static fields stay its own."""
-    (ours, structure), theirs = jax.tree.flatten(tree), jax.tree.leaves(source)
-    if list(map(jnp.shape, ours)) != list(map(jnp.shape, theirs)):
+    if _architecture(tree) != _architecture(source):
         raise UsageError(
-            "the run to start from has networks of another shape. Keep the settings that "
-            "shape them, such as net_arch, as they were in that run."
+            "the run to start from has networks of another architecture. Keep settings such as "
+            "net_arch and activation as they were in that run."
         )
-    return jax.tree.unflatten(structure, theirs)
+    return jax.tree.unflatten(jax.tree.structure(tree), jax.tree.leaves(source))
+
+
+def _architecture(tree: Any) -> tuple[list[str], list[tuple[int, ...]]]:
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, MLP))
+    activations = [node.activation for node in nodes if isinstance(node, MLP)]
+    return activations, [jnp.shape(array) for array in jax.tree.leaves(tree)]
 
 
 class Initialiser:

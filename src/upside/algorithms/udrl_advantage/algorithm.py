@@ -336,7 +336,9 @@ class AdvantageUDRL(Imitator[AdvantageState], Episodic[AdvantageState]):
             refilled(ours, theirs._replace(opt_state=ours.opt_state))
             for ours, theirs in zip(state.learners, (trained or state).learners, strict=True)
         )
-        behaviour = refilled(state.behaviour, policy)
+        # The empty command holds this task's time limit, and the spread is one of these settings.
+        own = {"command": state.behaviour.command, "log_std": state.behaviour.log_std}
+        behaviour = replace(refilled(state.behaviour, policy), **own)
         return state._replace(behaviour=behaviour, learners=(first, second))
 
     def imitate(
