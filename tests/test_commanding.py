@@ -202,3 +202,5 @@ def test_the_loss_is_the_cross_entropy_of_the_action_given_its_advantage():
     entropy = -0.75 * np.log(0.75) - 0.25 * np.log(0.25)
     loss, _ = compiled(algorithm.loss, networks, state.behaviour, batch)
     assert loss == pytest.approx(-np.log(0.75) + 4 / 4 - 0.5 * entropy, rel=1e-5)
+    batch.time_step.mask[:] = np.eye(2)  # each action was the only legal one
+    assert compiled(algorithm.loss, networks, state.behaviour, batch)[0] == pytest.approx(4 / 4)

@@ -7,16 +7,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
-from trajectories import lane
+from trajectories import compiled, lane
 
 from upside.core.experience import Clock
 from upside.core.seeds import Purpose, SeedStream
 from upside.core.spec import Spec
 from upside.maths.batches import minibatches, scan_minibatches
 from upside.maths.distributions import Distribution, best_action, random_action, squashed_normal
-from upside.maths.evolution import centred_ranks, direction_weights, pareto_fronts
+from upside.maths.evolution import Strategy, centred_ranks, direction_weights, pareto_fronts
 from upside.maths.moments import Moments
 from upside.maths.noise import uniform_noise
+from upside.maths.optimiser import Optimiser
 from upside.maths.returns import generalised_advantage, reward_to_go
 from upside.networks.layers import Convolution, Initialiser
 
@@ -131,6 +132,19 @@ def test_only_the_top_directions_count_and_equal_scores_move_nothing():
     assert weigh(np.array([[4.0, 1], [0, 2]]), 1).tolist() == [2, 0]
     for top in (None, 2):
         assert not weigh(np.ones((2, 3)), top).any()
+
+
+def test_an_evolution_strategy_tries_both_sides_and_moves_to_the_better():
+    sgd = Optimiser.named("sgd")
+
+    def generation(strategy):
+        tried = strategy.ask(0.5)
+        return tried, strategy.tell(tried[:, 0], 1, sgd, 0.25, jax.random.key(0)).centre
+
+    centre = np.float32([10])
+    tried, centre = compiled(generation, Strategy(centre, np.float32([[2]]), sgd.init(centre)))
+    assert tried.tolist() == [[11], [9]]
+    assert centre == 10 + 0.25 * (11 - 9) * 2  # the scores' spread is 1
 
 
 @given(st.integers(0, 2**40), st.integers(0, 2**30))

@@ -125,6 +125,13 @@ def test_episodes_that_outlast_the_limit_share_the_store_with_shorter_ones():
     assert segments == {(100 * n + step, n - step, n - step) for n in (3, 20) for step in range(n)}
 
 
+def test_a_segment_that_stops_early_has_only_its_own_rewards():
+    algorithm = upside.UDRL(**TINY, buffer_size=1, segments="any")
+    episode = lane("..T ", seen=range(4), reward=[1, 2, 4, 99])
+    _, segments = segments_after(algorithm.learn, algorithm, episode, Clock(1.0))
+    assert segments == {(0, 1, 1), (0, 3, 2), (0, 7, 3), (1, 2, 1), (1, 6, 2), (2, 4, 1)}
+
+
 def test_the_loss_is_the_cross_entropy_among_legal_actions():
     behaviour, steps = blank_state(upside.UDRL(**TINY), DISCRETE).behaviour, lane("..")
     steps.time_step.mask[1, 0, 1] = False

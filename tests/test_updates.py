@@ -7,11 +7,12 @@ import jax
 import numpy as np
 import optax
 import pytest
-from trajectories import CONTINUOUS, DISCRETE, blank_state, compiled, lane
+from trajectories import CONTINUOUS, DISCRETE, blank_state, compiled, lane, shapes_of
 
 import upside
 from upside import algorithms
 from upside.algorithms.ppo import cloning_loss
+from upside.algorithms.reinforce import baseline_loss
 from upside.algorithms.sac import UpdateNoise
 from upside.buffers.off_policy import ValueScale
 from upside.buffers.replay import Batch
@@ -19,6 +20,7 @@ from upside.core.experience import Clock
 from upside.maths.moments import Moments
 from upside.maths.optimiser import Optimiser, soft_update
 from upside.maths.returns import Targets, gae_targets
+from upside.networks.actor_critic import Actor
 from upside.networks.layers import Dense
 from upside.storage.arrays import named_leaves
 
@@ -31,9 +33,9 @@ def scale_of(unit, low=-99, high=99):
     return ValueScale(Moments(*np.float32([1, unit, 0])), np.float32([low, high]))
 
 
-def batch_of(spec, *, next_mask=(True, True), discount=0.5, weight=1.0):
-    """Return one transition, from 0 to 0 by the action 0, with a reward of 6."""
-    step = jax.tree.map(lambda array: array[0], lane(".", spec, reward=6))
+def batch_of(spec, *, next_seen=0, next_mask=(True, True), discount=0.5, weight=1.0):
+    """Return one transition, from 0 by the action 0, with a reward of 6."""
+    step = jax.tree.map(lambda array: array[0], lane(".", spec, next_seen=next_seen, reward=6))
     after = step.next_time_step._replace(mask=np.array([next_mask[: spec.discrete_values]], bool))
     return Batch(
         step.time_step, step.action, step.reward, discount, after, step.valid, None, 0, weight
@@ -86,11 +88,38 @@ def test_ppo_starts_each_window_at_a_ratio_of_one_and_logs_what_its_critic_expla
     algorithm = upside.PPO(net_arch=(), n_epochs=1, gamma=0)
     weights = IDENTITY_CRITIC | {"networks.actor.head.layers.0.weight": [1, -1]}
     state = blank_state(algorithm, DISCRETE, weights)
-    window = lane(".. ", seen=[1, 3, 9], reward=[0, 4, 99])
+    window = lane(".. ", seen=[1, 3, 9], reward=[1, 5, 99])
+    window.time_step.mask[0, 0, 1] = False
     _, metrics = compiled(algorithm.learn, state, window, Clock(1.0), jax.random.key(0))
     assert metrics["explained_variance"] == pytest.approx(1 - 1 / 4)
     assert (metrics["approx_kl"], metrics["clip_fraction"]) == pytest.approx((0, 0), abs=1e-6)
-    assert metrics["policy_loss"] == pytest.approx(0, abs=1e-5)  # the advantages are −1 and 1
+    assert metrics["policy_loss"] == pytest.approx(0, abs=1e-5)  # advantages 0 and 2, centred
+
+
+def test_the_memory_is_wiped_where_an_episode_begins_inside_a_sequence():
+    """With no weights, the GRU halves its memory at each step."""
+    actor = blank_state(upside.PPO(**LINEAR, memory=True, memory_size=1), DISCRETE).networks.actor
+    steps = jax.tree.map(lambda array: array.swapaxes(0, 1)[:, 1:], lane("..L."))
+    features = compiled(Actor.encode_sequences, actor, np.full((1, 3, 1), 8.0), steps.time_step)
+    assert features[0, :, -1].tolist() == [4, 2, 0]
+
+
+@pytest.mark.parametrize("name", sorted({*algorithms.CLASS_NAMES} - {"sac"}))
+def test_no_policy_takes_an_illegal_action(name):
+    """All values tie, so without the mask the first would be the likeliest."""
+    algorithm = algorithms.named(name)()
+    policy = jax.tree.map(
+        lambda like: np.ones(like.shape, like.dtype),
+        jax.eval_shape(algorithm.policy, shapes_of(algorithm, DISCRETE)),
+    )
+    seen = jax.tree.map(lambda array: array[0, 0], lane(".").time_step)
+
+    def act(policy, mask, noise):
+        return policy(policy.initial_carry(noise[0]), seen._replace(mask=mask), noise)[1]
+
+    noise = np.full(DISCRETE.noise_size, 0.5, np.float32)
+    actions = compiled(jax.vmap(act, (None, 0, None)), policy, np.eye(2, dtype=bool), noise)
+    assert actions.tolist() == [[0], [1]]
 
 
 def test_new_return_statistics_leave_the_values_as_they_were():
@@ -130,6 +159,17 @@ def test_reinforce_credits_a_time_limit_with_the_critics_value():
         )
 
 
+def test_reinforces_losses():
+    """π is ½ for either action, or 1 where the other is masked. V is 0."""
+    algorithm = upside.REINFORCE(**LINEAR, ent_coef=0.5, n_episodes=4)
+    state, steps = blank_state(algorithm, DISCRETE), lane(".T ")
+    steps.time_step.mask[1, 0, 1] = False
+    credit = np.float32([[6], [2], [99]])
+    loss, (features, _) = compiled(algorithm.loss, state.actor, state, steps, credit, 2.0)
+    assert loss == pytest.approx((6 / 2 * LOG_2 - 0.5 * LOG_2) / 4)
+    assert compiled(baseline_loss, state.critic, features, credit, steps.valid) == (36 + 4) / 2
+
+
 Q_VALUES = {
     "learner.online.head.layers.0.bias": [4, 9],
     "learner.target.head.layers.0.bias": [7, 2],
@@ -167,6 +207,26 @@ def test_dqn_weighs_its_loss_and_explores_only_legal_actions():
     assert not compiled(jax.vmap(lambda u: policy(None, seen, u)[1]), noise).any()
 
 
+def test_dueling_adds_centred_advantages_to_the_states_value():
+    bias = {"learner.online.head.layers.0.bias": [1, 5, 10]}
+    online = blank_state(upside.DQN(**LINEAR, buffer_size=1), DISCRETE, bias).learner.online
+    assert compiled(lambda: online(batch_of(DISCRETE).time_step)).tolist() == [[[8, 12]]]
+
+
+def test_one_dqn_iteration_sets_priorities_and_moves_the_target_network():
+    """Q(s, a) is 4 and the reward is 1 unit, so δ is 3. Two steps move the target twice."""
+    settings = {"n_envs": 1, "updates_per_step": 1, "learning_starts": 0, "batch_size": 4}
+    settings |= {"target_update_interval": 1, "tau": 0.5, "learning_rate": 1e-9}
+    algorithm = upside.DQN(**LINEAR, **settings, dueling=False, prioritized=True, buffer_size=1)
+    state = blank_state(algorithm, DISCRETE, Q_VALUES | {"replay.priorities.highest": 1})
+    after, metrics = compiled(
+        algorithm.learn, state, lane("TT", reward=5), Clock(9.0), jax.random.key(0)
+    )
+    assert metrics == pytest.approx({"loss": 9, "value": 4 * 5})
+    assert after.replay.priorities.highest == pytest.approx(3**0.6, rel=1e-4)
+    assert after.learner.target.head.layers[0].bias == pytest.approx([4 + 3 / 4, 9 - 7 / 4])
+
+
 @pytest.mark.parametrize(
     ("ent_coef", "alpha", "target_entropy", "alpha_step"),
     [(None, 0.25, 3, 1), (1.0, 1 / 2, -3, -1)],
@@ -176,17 +236,19 @@ def test_one_sac_update(ent_coef, alpha, target_entropy, alpha_step):
     algorithm = upside.SAC(**LINEAR, ent_coef=ent_coef, tau=0.25, buffer_size=1)
     given = {"actor.head.layers.0.bias": [0, -0.7], "actor.log_temperature": math.log(0.25)}
     given |= {f"target.twins.{i}.layers.0.bias": value for i, value in enumerate((8, 4))}
+    given |= {"target.twins.1.layers.0.weight": [[1], [0]]}  # Q_target = 4 + s
     given |= {f"critics.twins.{i}.layers.0.weight": [[0], [-1]] for i in range(2)}  # Q = −a
     learner = blank_state(
         algorithm, CONTINUOUS, {f"learner.{k}": v for k, v in given.items()}
     ).learner
     noise = UpdateNoise(None, *np.zeros((2, 1, 1), np.float32))
+    batch = batch_of(CONTINUOUS, next_seen=2)
     after, metrics = compiled(
-        algorithm.update, learner, batch_of(CONTINUOUS), noise, scale_of(2), target_entropy, 0.1
+        algorithm.update, learner, batch, noise, scale_of(2), target_entropy, 0.1
     )
     log_prob = 1.5 - 0.5 * math.log(math.tau)
     assert metrics["entropy"] == pytest.approx(-log_prob, rel=1e-5)
-    assert metrics["loss"] == pytest.approx((6 / 2 + 0.5 * (4 - alpha * log_prob)) ** 2, rel=1e-5)
+    assert metrics["loss"] == pytest.approx((6 / 2 + 0.5 * (6 - alpha * log_prob)) ** 2, rel=1e-5)
     # Adam's first step moves each weight by the learning rate, downhill.
     moved = jax.tree.map(lambda new, old: (new - old) / 0.1, after.actor, learner.actor)
     assert moved.log_temperature == pytest.approx(alpha_step, rel=1e-3)
