@@ -55,6 +55,11 @@ def test_gae_equals_a_plain_loop(seed, gamma, smoothing):
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
+@jax.jit
+def merged(moments, samples, valid):
+    return moments.merge(Moments.of(samples, valid))
+
+
 @given(seeds, st.sampled_from([0, 1e4]), st.sampled_from([1.0, 100.0]))
 def test_merged_moments_are_those_of_all_valid_samples(seed, offset, scale):
     rng = np.random.default_rng(seed)
@@ -62,7 +67,7 @@ def test_merged_moments_are_those_of_all_valid_samples(seed, offset, scale):
     valid = rng.random((3, 20)) < 0.7
     moments = Moments.empty(2)
     for batch, flags in zip(np.where(valid[..., None], samples, np.nan), valid, strict=True):
-        moments = jax.jit(Moments.merge)(moments, jax.jit(Moments.of)(batch, flags))
+        moments = merged(moments, batch, flags)
     np.testing.assert_allclose(moments.mean, samples[valid].mean(0, float), atol=3e-3 * scale)
     np.testing.assert_allclose(moments.variance, samples[valid].var(0, float), rtol=3e-3)
 
