@@ -26,6 +26,7 @@ from upside.training.loop import _learn
 seeds = st.integers(0, 2**31 - 1)
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(seeds, st.sampled_from([40, 12]))
 def test_the_episode_store_keeps_the_best_that_fit_intact(seed, pages):

@@ -37,10 +37,9 @@ def small(name):
     return algorithms.named(name)(**SMALL.get(name, {}))
 
 
-@pytest.mark.parametrize("name", ["ppo", "dqn"])
-def test_learns_a_small_task(name):
+def test_ppo_learns_a_small_task():
     """The quick suite's share of the test below."""
-    agent = train(TASKS[name], small(name).replace(candidates=0), steps=STEPS, eval_episodes=32)
+    agent = train(TASKS["ppo"], small("ppo"), steps=STEPS, eval_episodes=32)
     result = agent.verdict.agent
     assert result.returns.sum() > 0.85 * result.lengths.sum()
 

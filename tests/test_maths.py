@@ -159,6 +159,7 @@ def test_the_clock_counts_past_two_billion_in_32_bits(start, steps):
     assert clock.before(Clock.at(start + steps + 1, 1)) and not clock.before(clock)
 
 
+@pytest.mark.slow
 def test_neighbouring_seeds_and_other_purposes_share_no_episodes():
     streams = [SeedStream.of(seed, purpose) for seed in range(20) for purpose in Purpose]
     episodes = np.concatenate([stream.at(np.arange(20_000)) for stream in streams])

@@ -295,6 +295,7 @@ def test_statistics_do_not_count_in_the_gradients_norm():
     assert compiled(lambda x: optimiser.step(x, x, optimiser.init(x), 0.5)[0][0], tree) == 1.5
 
 
+@pytest.mark.slow
 def test_an_algorithm_takes_another_optax_chain():
     @dataclass(frozen=True, kw_only=True)
     class Decayed(upside.A2C):
