@@ -49,7 +49,7 @@ class Batch(NamedTuple):
     next_time_step: TimeStep
     valid: Array  # false for the few slots that hold no whole transition
     log_prob: Tensor  # of the action when it was taken, if replay keeps that
-    index: Array  # of the slot, among those of all lanes
+    slot_index: Array  # among those of all lanes
     weight: Array  # corrects for sampling by priority
 
 
@@ -160,7 +160,7 @@ class Replay(NamedTuple):
         """Take in the TD errors of a minibatch. Uniform replay ignores them."""
         if self.priorities is None:
             return self
-        return self._replace(priorities=self.priorities.set(batch.index, priority_of(errors)))
+        return self._replace(priorities=self.priorities.set(batch.slot_index, priority_of(errors)))
 
     def relabelled(self, reward_of: Callable[[Slots], Array]) -> Replay:
         """Give every stored step another reward, worked out from its own slot."""
@@ -196,7 +196,7 @@ class Replay(NamedTuple):
             next_time_step=self._time_step((slot + count) % length, lane, spec, after),
             valid=acted[:, 0] & whole,
             log_prob=take(slots.log_prob, slot, lane),
-            index=slot * lanes + lane,
+            slot_index=slot * lanes + lane,
             weight=jnp.ones(()),
         )
 
