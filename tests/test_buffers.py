@@ -26,6 +26,7 @@ from upside.training.loop import _learn
 seeds = st.integers(0, 2**31 - 1)
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(seeds, st.sampled_from([40, 12]))
 def test_the_episode_store_keeps_the_best_that_fit_intact(seed, pages):
@@ -171,7 +172,7 @@ def test_priorities_are_sampled_in_proportion(seed):
     )
 
 
-def test_a_limit_that_stands_for_none_does_not_enlarge_the_episode_store():
+def test_a_very_long_time_limit_does_not_enlarge_the_episode_store():
     frame = np.zeros((210, 160, 3), np.uint8)
     store = jax.eval_shape(lambda: EpisodeStore.empty(frame, episodes=300, limit=100_000))
     assert 0.99 * 2**30 < store.steps.size <= 2**30

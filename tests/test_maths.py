@@ -7,16 +7,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
-from trajectories import lane
+from trajectories import compiled, lane
 
 from upside.core.experience import Clock
 from upside.core.seeds import Purpose, SeedStream
 from upside.core.spec import Spec
 from upside.maths.batches import minibatches, scan_minibatches
 from upside.maths.distributions import Distribution, best_action, random_action, squashed_normal
-from upside.maths.evolution import centred_ranks, direction_weights, pareto_fronts
+from upside.maths.evolution import Strategy, centred_ranks, direction_weights, pareto_fronts
 from upside.maths.moments import Moments
 from upside.maths.noise import uniform_noise
+from upside.maths.optimiser import Optimiser
 from upside.maths.returns import generalised_advantage, reward_to_go
 from upside.networks.layers import Convolution, Initialiser
 
@@ -54,6 +55,11 @@ def test_gae_equals_a_plain_loop(seed, gamma, smoothing):
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
+@jax.jit
+def merged(moments, samples, valid):
+    return moments.merge(Moments.of(samples, valid))
+
+
 @given(seeds, st.sampled_from([0, 1e4]), st.sampled_from([1.0, 100.0]))
 def test_merged_moments_are_those_of_all_valid_samples(seed, offset, scale):
     rng = np.random.default_rng(seed)
@@ -61,7 +67,7 @@ def test_merged_moments_are_those_of_all_valid_samples(seed, offset, scale):
     valid = rng.random((3, 20)) < 0.7
     moments = Moments.empty(2)
     for batch, flags in zip(np.where(valid[..., None], samples, np.nan), valid, strict=True):
-        moments = jax.jit(Moments.merge)(moments, jax.jit(Moments.of)(batch, flags))
+        moments = merged(moments, batch, flags)
     np.testing.assert_allclose(moments.mean, samples[valid].mean(0, float), atol=3e-3 * scale)
     np.testing.assert_allclose(moments.variance, samples[valid].var(0, float), rtol=3e-3)
 
@@ -133,6 +139,19 @@ def test_only_the_top_directions_count_and_equal_scores_move_nothing():
         assert not weigh(np.ones((2, 3)), top).any()
 
 
+def test_an_evolution_strategy_tries_both_sides_and_moves_to_the_better():
+    sgd = Optimiser.named("sgd")
+
+    def generation(strategy):
+        tried = strategy.ask(0.5)
+        return tried, strategy.tell(tried[:, 0], 1, sgd, 0.25, jax.random.key(0)).centre
+
+    centre = np.float32([10])
+    tried, centre = compiled(generation, Strategy(centre, np.float32([[2]]), sgd.init(centre)))
+    assert tried.tolist() == [[11], [9]]
+    assert centre == 10 + 0.25 * (11 - 9) * 2  # the scores' spread is 1
+
+
 @given(st.integers(0, 2**40), st.integers(0, 2**30))
 def test_the_clock_counts_past_two_billion_in_32_bits(start, steps):
     clock = Clock(1.0, *map(np.int32, Clock.at(start, 1)[1:])).tick(np.int32(steps))
@@ -140,6 +159,7 @@ def test_the_clock_counts_past_two_billion_in_32_bits(start, steps):
     assert clock.before(Clock.at(start + steps + 1, 1)) and not clock.before(clock)
 
 
+@pytest.mark.slow
 def test_neighbouring_seeds_and_other_purposes_share_no_episodes():
     streams = [SeedStream.of(seed, purpose) for seed in range(20) for purpose in Purpose]
     episodes = np.concatenate([stream.at(np.arange(20_000)) for stream in streams])
