@@ -82,7 +82,7 @@ def test_learns_compiles_once_resumes_saves_loads_and_agrees_across_collectors(n
         assert ours == pytest.approx(theirs, rel=1e-2, abs=1e-3)
 
 
-def test_no_learner_has_a_class_whose_name_is_taken():
+def test_no_two_classes_share_a_name():
     package, homes = Path(upside.__file__).parent, collections.defaultdict(list)
     for file in package.rglob("*.py"):
         for node in ast.walk(ast.parse(file.read_text("utf-8"))):

@@ -13,7 +13,6 @@ from upside.maths.batches import take
 
 PAGE = 16  # steps
 _MOST_STEPS, _MOST_BYTES = 1_000_000, 2**30
-_NO_LIMIT = 100_000  # a limit this long says nothing of how long episodes are
 
 
 def _pages(lengths: Array) -> Array:
@@ -42,12 +41,12 @@ class EpisodeStore(NamedTuple):
     def empty(cls, step: Any, episodes: int, limit: int) -> EpisodeStore:
         """Make room for `episodes` episodes, or for a million steps or 1 GiB if that is less.
 
-        One episode of `limit` steps always fits, where that is a real time limit.
+        One episode of `limit` steps always fits.
         """
         step_bytes = sum(array.nbytes for array in jax.tree.leaves(step))
         longest = -(-limit // PAGE)
         affordable = min(_MOST_STEPS, _MOST_BYTES // step_bytes) // PAGE
-        pages = max(longest if limit < _NO_LIMIT else 1, min(episodes * longest, affordable))
+        pages = max(longest, min(episodes * longest, affordable))
         rows = jax.tree.map(lambda a: jnp.zeros((pages * PAGE, *a.shape), a.dtype), step)
         ranks = jnp.full(episodes, -jnp.inf, jnp.float32)
         return cls(rows, jnp.arange(pages), jnp.zeros(episodes, int), ranks)

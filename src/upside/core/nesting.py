@@ -19,7 +19,7 @@ def too_deep(what: str) -> UsageError:
 
 def check_depth(value: Any, what: str) -> None:
     """Refuse plain data that nests too deeply. Data that refers to itself may pass."""
-    level, seen = [value], set()
+    level, seen = [value], set[int]()
     for _ in range(MAX_DEPTH + 1):
         fresh = {id(x): x for x in level if isinstance(x, _CONTAINERS) and id(x) not in seen}
         if not fresh:

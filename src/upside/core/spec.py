@@ -37,7 +37,7 @@ class Spec:
     frames: int
     discrete_sizes: tuple[int, ...]  # the number of values of each discrete component
     bounded: tuple[bool, ...]  # for each continuous dimension, whether both of its ends are finite
-    limit: int  # no episode is longer
+    limit: int  # actions in an episode; where no time limit is declared, some may take more
     info_metrics: tuple[str, ...] = ()  # from `info`, as "name/sum", "name/mean" or "name/last"
 
     @property

@@ -54,7 +54,9 @@ def resuming(run: str | os.PathLike[str], env: Any, given: ResumeOptions) -> Rep
         compiled = compiled_env(task, algorithm, options)
         check_memory(algorithm, recorded.codec.spec, compiled=options.compiled)
         task.probe(steps_for(recorded.budget), plain=bool(copy_of(task)))
-        task.codec = recorded.codec
+        # Older records do not say whether their limit was declared.
+        declared = task.codec.limited and task.codec.limit == recorded.codec.limit
+        task.codec = dataclasses.replace(recorded.codec, limited=recorded.codec.limited or declared)
         _check_same_task(task, record, folder)
         lanes = algorithm.plan(task.codec.spec).lanes
         placement = place(task, lanes, recorded.budget, options, compiled is not None)
@@ -67,7 +69,9 @@ def resuming(run: str | os.PathLike[str], env: Any, given: ResumeOptions) -> Rep
             )
         task.notes += _doubts(task, description["versions"])
 
-        configuration = dataclasses.replace(recorded, options=options, compiled=compiled)
+        configuration = dataclasses.replace(
+            recorded, codec=task.codec, options=options, compiled=compiled
+        )
         trainer = Trainer(task, configuration, placement, folder)
         if from_checkpoint:
             yield from trainer.go_on()

@@ -15,7 +15,7 @@ from upside.core.reports import Episode
 from upside.envs.lane import LaneGroup
 from upside.envs.random_play import MAIN, SIDE, SIDE_STEPS
 from upside.envs.step_buffer import StepBuffer
-from upside.workers.main import Replay
+from upside.workers.main import ProbePlay
 from upside.workers.parcel import Parcel
 from upside.workers.process import Worker
 
@@ -49,10 +49,12 @@ class WorkerGroup:
             worker.channel.spins = spins
             worker.send((self._parcel, probed, codec, spins))
         try:
-            self._ask([Replay(SIDE, 0), *[Replay(MAIN, 0)] * (len(self.workers) - 1)])
+            self._ask([ProbePlay(SIDE, 0), *[ProbePlay(MAIN, 0)] * (len(self.workers) - 1)])
             for steps in range(1, SIDE_STEPS + 1):
-                played, *_ = self._ask([Replay(SIDE, steps), *[Replay(MAIN, steps)] * in_company])
-            self.steps_taken = sum(self._ask([Replay(MAIN, None)] * len(self.workers)))
+                played, *_ = self._ask(
+                    [ProbePlay(SIDE, steps), *[ProbePlay(MAIN, steps)] * in_company]
+                )
+            self.steps_taken = sum(self._ask([ProbePlay(MAIN, None)] * len(self.workers)))
         except EnvironmentFault as error:
             return f"it fails in another process ({error})"
         return None if side in (None, played) else "it behaves differently in another process"

@@ -20,7 +20,7 @@ from upside.workers.channel import Channel
 from upside.workers.lifetime import end_with_parent
 
 
-class Replay(NamedTuple):
+class ProbePlay(NamedTuple):
     """Asks for a play of the probe's, up to a step. With no steps it ends that play."""
 
     first: int
@@ -38,10 +38,10 @@ def serve(channel: Channel) -> None:
             match channel.receive():
                 case int(number):
                     channel.send(groups[number].advance())
-                case Replay(first, int(steps)):
+                case ProbePlay(first, int(steps)):
                     play = play or RandomPlay(Pool(1, unscaled(probed), make), first)
                     channel.send(play.run(steps).checksums)
-                case Replay() if play:
+                case ProbePlay() if play:
                     play.lanes.close()
                     channel.send(int(play.lanes.buffer.taken.sum()))
                 case lanes, rows:
