@@ -129,12 +129,42 @@ def return_of(desired, horizon=DISCRETE.limit, steps=1):
 def test_a_command_is_due_at_its_horizon_and_not_at_a_limit_that_episodes_outlast(horizon, due_at):
     seen = CommandRange(np.float32([0]), np.float32([50]), np.float32(20), DISCRETE)
     command, episode = return_of(1, horizon, steps=20), lane("." * 19 + "T")
-    reward, due = compiled(seen.reward, command, episode.next_time_step, episode.terminated)
+    reward, due = compiled(
+        CommandRange.reward, seen, command, episode.next_time_step, episode.terminated
+    )
     assert (np.flatnonzero(due) + 1).tolist() == due_at
     assert reward == pytest.approx(-due.astype(float) * (np.log(1 + 0.02 / 0.02) + 8 * 0.02))
-    steps_left = 30 * (2 / compiled(seen.features, command, episode.time_step)[:, 0, -1] - 1)
+    features = compiled(CommandRange.features, seen, command, episode.time_step)
+    steps_left = 30 * (2 / features[:, 0, -1] - 1)
     expected = [min(end for end in due_at if end > step) - step for step in range(20)]
     assert steps_left == pytest.approx(expected, abs=1e-3)
+
+
+def test_the_pace_of_a_command_is_that_of_episodes_which_outlast_the_limit():
+    """Returns lie between 0 and 50 after 20 steps. 25 needs the middle pace, and has kept to it."""
+    seen = CommandRange(np.float32([0]), np.float32([50]), np.float32(20), DISCRETE)
+    obtained = np.float32(25 / 20 * np.arange(20))[:, None, None]
+    command = return_of(25, steps=20)._replace(obtained=obtained)
+    features = compiled(CommandRange.features, seen, command, lane("." * 20).time_step)
+    assert features[:, 0, 4] == pytest.approx(np.zeros(20), abs=1e-5)
+
+
+def test_an_episode_that_outlasts_the_limit_is_credited_whole():
+    """V is 0, and nothing is discounted."""
+    algorithm = upside.AdvantageUDRL(net_arch=(), gamma=1, gae_lambda=1)
+    obtained = 2 * np.arange(-1, 31, dtype=np.float32).clip(0)  # a carry lags by one reward
+    command = return_of(None, steps=32)._replace(obtained=obtained[:, None, None])
+    episode = lane("." * 19 + "T" + " " * 12, reward=2)._replace(carry=np.concatenate(command, -1))
+
+    def observed(state, steps):
+        state, steps = algorithm.observe(state, steps, np.True_, tail=0.25)
+        critic, rows = state.learners[0].critic, Rows.of(steps.valid)
+        advantages = algorithm.advantages(state, critic, steps, command, rows)[0]
+        return state.behaviour.command_range, advantages[:20, 0, 0]
+
+    seen, advantages = compiled(observed, blank_state(algorithm, DISCRETE), episode)
+    assert (seen.low, seen.high, seen.length) == (40, 40, 20)
+    assert advantages.tolist() == list(range(40, 0, -2))
 
 
 @pytest.mark.parametrize(
@@ -172,3 +202,5 @@ def test_the_loss_is_the_cross_entropy_of_the_action_given_its_advantage():
     entropy = -0.75 * np.log(0.75) - 0.25 * np.log(0.25)
     loss, _ = compiled(algorithm.loss, networks, state.behaviour, batch)
     assert loss == pytest.approx(-np.log(0.75) + 4 / 4 - 0.5 * entropy, rel=1e-5)
+    batch.time_step.mask[:] = np.eye(2)  # each action was the only legal one
+    assert compiled(algorithm.loss, networks, state.behaviour, batch)[0] == pytest.approx(4 / 4)

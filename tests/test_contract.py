@@ -37,9 +37,9 @@ def small(name):
     return algorithms.named(name)(**SMALL.get(name, {}))
 
 
-@pytest.mark.parametrize("name", algorithms.CLASS_NAMES)
-def test_learns_a_small_task(name):
-    agent = train(TASKS[name], small(name).replace(candidates=0), steps=STEPS, eval_episodes=32)
+def test_ppo_learns_a_small_task():
+    """The quick suite's share of the test below."""
+    agent = train(TASKS["ppo"], small("ppo"), steps=STEPS, eval_episodes=32)
     result = agent.verdict.agent
     assert result.returns.sum() > 0.85 * result.lengths.sum()
 
@@ -82,7 +82,7 @@ def test_learns_compiles_once_resumes_saves_loads_and_agrees_across_collectors(n
         assert ours == pytest.approx(theirs, rel=1e-2, abs=1e-3)
 
 
-def test_no_learner_has_a_class_whose_name_is_taken():
+def test_no_two_classes_share_a_name():
     package, homes = Path(upside.__file__).parent, collections.defaultdict(list)
     for file in package.rglob("*.py"):
         for node in ast.walk(ast.parse(file.read_text("utf-8"))):

@@ -213,11 +213,8 @@ class AdvantageUDRL(Imitator[AdvantageState], Episodic[AdvantageState]):
         logged: bool = False,
     ) -> tuple[AdvantageState, Metrics]:
         """Label the steps, fit one head to them, and set the advantage that it asks for next."""
-        behaviour, rows, seed = (
-            self.behaviour(state, clock),
-            Rows.of(steps.valid),
-            jax.random.bits(key),
-        )
+        behaviour = self.behaviour(state, clock)
+        rows, seed = Rows.of(steps.valid), jax.random.bits(key)
         learner, labelled = self.label(state, _pick(commanded, state.learners), steps, rows, logged)
         rate = scheduled(self.learning_rate * (1 + logged), self.lr_schedule, clock)
 
@@ -339,7 +336,9 @@ class AdvantageUDRL(Imitator[AdvantageState], Episodic[AdvantageState]):
             refilled(ours, theirs._replace(opt_state=ours.opt_state))
             for ours, theirs in zip(state.learners, (trained or state).learners, strict=True)
         )
-        behaviour = refilled(state.behaviour, policy)
+        # The empty command holds this task's time limit, and the spread is one of these settings.
+        own = {"command": state.behaviour.command, "log_std": state.behaviour.log_std}
+        behaviour = replace(refilled(state.behaviour, policy), **own)
         return state._replace(behaviour=behaviour, learners=(first, second))
 
     def imitate(
