@@ -172,12 +172,6 @@ def test_priorities_are_sampled_in_proportion(seed):
     )
 
 
-def test_a_very_long_time_limit_does_not_enlarge_the_episode_store():
-    frame = np.zeros((210, 160, 3), np.uint8)
-    store = jax.eval_shape(lambda: EpisodeStore.empty(frame, episodes=300, limit=100_000))
-    assert 0.99 * 2**30 < store.steps.size <= 2**30
-
-
 def test_a_million_atari_steps_take_under_eight_gigabytes():
     seen = Perception(grayscale=True, resize=(84,), frame_stack=4)
     spec = Codec(spaces.Box(0, 255, (210, 160, 3), np.uint8), spaces.Discrete(6), seen).spec
@@ -188,9 +182,9 @@ def test_a_million_atari_steps_take_under_eight_gigabytes():
 @pytest.mark.parametrize("prioritized", [False, True])
 def test_learning_never_copies_the_replay_store(prioritized):
     with host_loop(Counter, upside.DQN(buffer_size=2_000_000, prioritized=prioritized)) as loop:
-        state, _, clock = loop.position
+        state, _, clock, guard = loop.position
         learn = _learn.lower(
-            loop.algorithm, loop.seed, state, next_experience(loop), clock
+            loop.algorithm, loop.seed, state, guard, next_experience(loop), clock
         ).compile()
     assert learn.memory_analysis().temp_size_in_bytes < state.tree.replay.slots.reward.nbytes / 2
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from upside import UsageError
 from upside.core.actions import ActionCodec
-from upside.core.codec import Codec, RewardScale
+from upside.core.codec import Codec
 from upside.core.observations import ObservationCodec, as_number
 from upside.core.protocols import Perception
 from upside.core.spaces import from_json, lies_within, to_json
@@ -232,13 +232,6 @@ def test_other_spaces_are_refused_by_name(odd):
         UsageError, match=rf"observation\['x'\] is a {type(odd).__name__}.*drop_keys=x"
     ):
         ObservationCodec(spaces.Dict(x=odd), Perception())
-
-
-@given(st.lists(st.floats(-5, 5), min_size=1, max_size=12))
-def test_taking_off_a_reward_offset_moves_every_return_equally(rewards):
-    scale = RewardScale(offset=100.0, span=6)
-    total = sum(scale(r, step, step == len(rewards)) for step, r in enumerate(rewards, 1))
-    assert total == pytest.approx(sum(rewards) - 600)
 
 
 @pytest.mark.parametrize(

@@ -88,5 +88,4 @@ def test_no_two_classes_share_a_name():
         for node in ast.walk(ast.parse(file.read_text("utf-8"))):
             if isinstance(node, ast.ClassDef):
                 homes[node.name].append(file.relative_to(package).parts[0])
-    learners = {"algorithms", "buffers", "maths", "networks"}
-    assert not {name for name, found in homes.items() if found[1:] and learners & set(found)}
+    assert not {name for name, found in homes.items() if found[1:]}

@@ -108,6 +108,13 @@ def test_one_copy_runs_alone_where_no_more_can(env, monkeypatch):
     assert (agent.verdict.yardsticks["baseline"].returns >= best - 1e-6).all()
 
 
+def test_a_seed_fixes_a_vector_of_plain_copies():
+    vector = gym.vector.SyncVectorEnv([Sorter] * 2)
+    with Task(resolve(vector, EnvOptions()), Perception(), EnvOptions()) as task:
+        task.probe(FEWEST_STEPS)
+    assert task.traits == Traits()
+
+
 def test_a_vector_of_copies_that_share_state_is_refused():
     with pytest.raises(upside.UsageError, match="disturb each other"):
         train(gym.vector.SyncVectorEnv([odd_envs.ModuleBelt] * 2))

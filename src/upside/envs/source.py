@@ -105,7 +105,8 @@ def resolve(env: Any, options: EnvOptions) -> Source:
     else:
         found, reference, registered = env, None, None
         spec = getattr(env, "spec", None)
-        name = getattr(spec, "id", "") or getattr(env, "__name__", "") or env_name(env)
+        named = env.func if isinstance(env, functools.partial) else env
+        name = getattr(spec, "id", "") or getattr(named, "__name__", "") or env_name(named)
     if _is_instance(found):
         if kwargs:
             raise UsageError(f"env_kwargs cannot be applied to {name}, which is already made")

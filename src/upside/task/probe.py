@@ -95,10 +95,10 @@ class Probe:
         """Make only the main play, where the environment's traits are known."""
         self.main = self.side = RandomPlay(lanes).run(self._steps)
 
-    def vector_traits(self, lanes: Lanes) -> Traits:
+    def vector_traits(self, open_lanes: Callable[[], Lanes]) -> Traits:
         """A vector environment can be neither copied nor made anew."""
-        self.record(lanes)
-        again = RandomPlay(lanes).run(self._replayed)
+        self.record(open_lanes())
+        again = RandomPlay(open_lanes()).run(self._replayed)
         seeded = again.matches(self.main) and not self.main.drawn_from
         return Traits(seeded=seeded, repeatable=seeded)
 

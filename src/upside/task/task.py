@@ -152,7 +152,9 @@ class Task(contextlib.AbstractContextManager):
                     f"the copies of {env_name(copies[0])} in this vector environment disturb each "
                     "other. Give a function that makes one, and each will get its own process."
                 )
-        return probe.vector_traits(self.accounts.watch(VectorLanes(self.vector, unscaled(codec))))
+        return probe.vector_traits(
+            lambda: self.accounts.watch(VectorLanes(self.vector, unscaled(codec)))
+        )
 
     def _probe_copies(self, probe: Probe) -> Traits:
         if not self._owns_first:
