@@ -11,7 +11,7 @@ _ENVIRONMENTS = ["gymnasium[box2d,mujoco]", "vizdoom", "opencv-python-headless"]
 PACKAGES = {
     "SB3": ["stable-baselines3", "sb3-contrib", *_ENVIRONMENTS],
     "SBX": ["sbx-rl", *_ENVIRONMENTS],
-    "Rejax": ["rejax==0.1.3", "gymnax==0.0.9", "evosax"],  # needs Python 3.12 or newer
+    "Rejax": ["rejax==0.1.3", "gymnax==0.0.9", "evosax"],
 }
 
 

@@ -2,12 +2,14 @@
 
 import contextlib
 import json
+from importlib.util import find_spec
 from pathlib import Path
 
 import gymnasium as gym
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from gymnasium import spaces
 
 import upside
@@ -21,6 +23,8 @@ from upside.task.probe import FEWEST_STEPS
 from upside.task.task import Task
 from upside.training.launch import training
 from upside.training.loop import HostLoop
+
+needs_box2d = pytest.mark.skipif(not find_spec("Box2D"), reason="needs the box2d extra")
 
 
 def train(env, algorithm="ppo", **options):

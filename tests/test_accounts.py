@@ -54,6 +54,7 @@ def test_every_step_is_reported_and_selection_takes_at_most_a_tenth(algorithm, o
     assert verdict.to_json()["simulator_steps"] == steps
 
 
+@pytest.mark.slow
 def test_the_idle_lanes_of_a_vector_environment_count_too():
     env, taken = metered()
     vector = gym.vector.SyncVectorEnv([env] * 5)
@@ -74,6 +75,7 @@ def test_the_steps_of_workers_count():
     assert spread.pop("probing") > alone.pop("probing") and spread == alone
 
 
+@pytest.mark.slow
 def test_a_slow_machine_gives_the_same_run(monkeypatch):
     options = {"steps": 6_000, "settings": {"candidates": 4}, "eval_episodes": None, "workers": 0}
     train(Sorter, out="fast", **options)
@@ -212,6 +214,7 @@ class Ladder(gym.Env):
         return self.rung, float(self.rung == 5), self.rung == 5, False, {}
 
 
+@pytest.mark.slow
 def test_the_same_return_sooner_counts_as_learning():
     verdict = train(Ladder, steps=8_000, eval_episodes=40, max_episode_steps=1_000).verdict
     assert verdict.learned and "but sooner: in 5 steps" in verdict.remarks[1]
@@ -232,6 +235,7 @@ class Maze(gym.Env):
         return self.place, -1 - self.np_random.random() / 50, self.place == 5, False, {}
 
 
+@pytest.mark.slow
 def test_the_cost_of_a_step_is_put_back_once_episodes_end_at_different_times():
     with host_loop(Maze, upside.DQN(**DQN), steps=3_000, max_episode_steps=20) as loop:
         assert loop.codec.rewards.offset == pytest.approx(-1.01, abs=0.01)

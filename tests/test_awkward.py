@@ -33,6 +33,7 @@ BRIEF = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LEARNABLE)
 def test_ppo_solves(name):
     case = CASES[name]
@@ -48,6 +49,7 @@ def test_a_broken_environment_is_named(name):
         train(CASES[name].make)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["NanReward", "InfiniteObservation", "RaisesInStep"])
 @pytest.mark.parametrize("algorithm", ["ppo", "reinforce", "es"])  # one for each plan
 def test_a_fault_that_the_probe_does_not_meet_is_named_in_training(name, algorithm):
@@ -91,6 +93,7 @@ class Everything(awkward_envs.MaskInInfo):
         return super()._score(action["door"] + 2) if "door" in action else -float(action["open"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", algorithms.CLASS_NAMES)
 def test_every_algorithm_acts_legally_and_the_same_after_saving_and_export(name):
     make = functools.partial(Everything, name != "sac", name != "dqn", name != "wann")
@@ -130,6 +133,7 @@ def test_a_refusal_names_an_algorithm_that_fits(name, case, fitting):
         train(CASES[case].make, name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a2c", "reinforce"])
 def test_memory_is_learned_by_the_rest_of_the_family(name):
     case = CASES["RememberCue"]
@@ -153,6 +157,7 @@ class Rescaled(awkward_envs.HugeScale):
         return self.offset + self.unit * (action == self.cue)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("offset", "unit"), [(1e10, 1.0), (-500.0, 1.0), (0.0, 1e-25), (0.0, 1e25)]
 )
@@ -175,6 +180,7 @@ class MaskInObservation(awkward_envs._Doors):
         return {"cue": super()._observe(), "action_mask": self.legal.astype(np.int8)}
 
 
+@pytest.mark.slow
 def test_a_mask_in_the_observation_is_obeyed():
     agent = train(MaskInObservation, "a2c", steps=500)
     assert agent.codec.mask_source == 'observation["action_mask"]'
@@ -182,6 +188,7 @@ def test_a_mask_in_the_observation_is_obeyed():
     assert upside.export(agent, "agent.onnx", MaskInObservation) >= 600
 
 
+@pytest.mark.slow
 def test_acting_without_the_mask_that_training_had_is_warned_of():
     agent = train(awkward_envs.MaskInInfo, "a2c", steps=1)
     with pytest.warns(UserWarning, match="action_mask"):
@@ -192,6 +199,7 @@ class Frames(awkward_envs.ChannelsLast):
     rounds = 7
 
 
+@pytest.mark.slow
 def test_act_takes_raw_frames_and_plays_as_evaluation_does():
     settings = {"grayscale": True, "resize": (6, 6), "frame_stack": 3, "action_repeat": 2}
     train(Frames, "a2c", settings=settings, steps=500, out="run")
@@ -203,6 +211,7 @@ def test_act_takes_raw_frames_and_plays_as_evaluation_does():
     assert [play(agent, Frames(), 2**30 + i)[1] for i in range(10)] == result.returns.tolist()
 
 
+@pytest.mark.slow
 def test_a_repeated_action_stops_when_it_becomes_illegal():
     agent = train(awkward_envs.MaskInInfo, "a2c", settings={"action_repeat": 4}, steps=300)
     assert 1 < agent.verdict.agent.lengths.mean() < 4

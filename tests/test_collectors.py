@@ -5,7 +5,16 @@ import jax
 import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode
-from tasks import Counter, Signal, assert_same, finish, host_loop, next_experience, train
+from tasks import (
+    Counter,
+    Signal,
+    assert_same,
+    finish,
+    host_loop,
+    needs_box2d,
+    next_experience,
+    train,
+)
 
 import upside
 from upside.collect.compiled import CompiledCollector
@@ -39,7 +48,9 @@ def test_both_collectors_give_the_same_experience(env, algorithm, options):
             assert_same((tally.episodes, tally.returns, tally.lengths), tuple(stats.tally), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [upside.PPO(n_envs=5, n_epochs=1), upside.ES(n_envs=5)])
+@needs_box2d
 def test_results_do_not_depend_on_the_number_of_workers(algorithm):
     states = []
     for workers in (0, 1, 2):
@@ -93,6 +104,7 @@ def test_all_three_autoreset_modes_give_the_same_transitions():
     assert_same(found[0], found[2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", AutoresetMode)
 def test_whole_episodes_and_scores_from_a_vector_environment(mode):
     algorithm = upside.REINFORCE(n_envs=3, n_episodes=7)
@@ -105,6 +117,7 @@ def test_whole_episodes_and_scores_from_a_vector_environment(mode):
     assert result.figures == expected.figures
 
 
+@pytest.mark.slow
 def test_an_async_vector_environment_and_its_mask_method():
     from awkward_envs import MaskByMethod
 
@@ -131,6 +144,7 @@ class Breaks(Signal):
         return state, outcome._replace(reward=1 / (3.0 - state[0] * (state[1][0] > 0.998)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a2c", "es"])
 def test_a_compiled_environment_stops_at_its_first_bad_number(name):
     with pytest.raises(upside.EnvironmentFault, match=r"infinite reward \(lane \d+, step 3 "):
@@ -145,6 +159,7 @@ def test_a_vector_lane_that_we_cut_starts_afresh(mode):
     assert window.next_time_step.vector[window.valid][:, 0].max() == 3
 
 
+@pytest.mark.slow
 def test_a_compiled_environment_is_scored_with_its_repeats_and_stacks():
     env = Signal(continuous=False)
     agent = train(env, "a2c", settings={"action_repeat": 2, "frame_stack": 2}, steps=1)

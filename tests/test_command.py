@@ -165,6 +165,7 @@ def test_a_notebook_gets_one_display_that_updates(monkeypatch):
     assert "100%" in shown[-1]["text/html"]
 
 
+@pytest.mark.slow
 def test_a_second_run_compiles_its_loop_from_the_cache():
     command = [
         sys.executable,

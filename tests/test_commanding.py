@@ -149,6 +149,7 @@ def test_the_pace_of_a_command_is_that_of_episodes_which_outlast_the_limit():
     assert features[:, 0, 4] == pytest.approx(np.zeros(20), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_an_episode_that_outlasts_the_limit_is_credited_whole():
     """V is 0, and nothing is discounted."""
     algorithm = upside.AdvantageUDRL(net_arch=(), gamma=1, gae_lambda=1)

@@ -76,6 +76,7 @@ def test_evaluation_gives_what_one_instance_does(env):
     assert result.returns == pytest.approx(truth(sorter(), env, evaluation_seeds(40)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [odd_envs.OpensInReset, odd_envs.Accountant, odd_envs.Lessons])
 def test_odd_environments_train_as_the_plain_one_does(env):
     agent = train(env, steps=6_000)
@@ -95,6 +96,7 @@ def test_copies_that_share_state_get_a_process_each_and_learn_the_same(env, caps
         assert outcome("shared") == outcome("plain")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "env", [odd_envs.ClassBelt, odd_envs.Licensed, odd_envs.LicensedWhenMade, "Licensed-v0"]
 )
@@ -141,16 +143,20 @@ def test_a_calendar_that_all_copies_share_makes_no_agent_look_good():
     assert not train(Rising, steps=6_000).verdict.learned
 
 
-def test_memory_that_no_probe_can_see_is_caught_after_scoring():
-    class Tiring(Sorter):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "stamina"), [(Sorter, 300), (Sorter, 350), (odd_envs.ModuleBelt, 350)]
+)
+def test_memory_that_cannot_be_read_is_caught_in_the_probe_or_after_scoring(kind, stamina):
+    class Tiring(kind):
         def __init__(self):
             self.log = queue.SimpleQueue()  # stands for a simulator written in C
 
         def reward(self, action):
             self.log.put(1)
-            return super().reward(action) / (1 + (self.log.qsize() > 300))
+            return super().reward(action) / (1 + (self.log.qsize() > stamina))
 
-    agent = train(Tiring, steps=6_000, eval_episodes=60)
+    agent = train(Tiring, steps=6_000, eval_episodes=60, settings={"n_envs": 2})
     assert agent.verdict.agent.returns == pytest.approx(truth(agent, Tiring, evaluation_seeds(60)))
 
 
@@ -170,6 +176,7 @@ def test_each_copy_gets_arguments_that_no_other_has_used(form):
     assert form == "lambda" or stored == "{'config': {'price': 50}}"
 
 
+@pytest.mark.slow
 def test_check_reports_the_traits():
     def findings(env):
         return {f.name: f.value for f in inspect_environment(env, Perception(), EnvOptions())}

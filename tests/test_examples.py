@@ -11,12 +11,14 @@ import upside
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["own_encoder.py", "compiled_env.py", "own_algorithm.py"])
 def test_the_example_learns(name, capsys):
     runpy.run_path(str(EXAMPLES / name), run_name="__main__")
     assert "The agent learned" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_exported_file_drives_the_warehouse_without_upside():
     warehouse = f"{EXAMPLES}/inventory_env.py:Inventory-v0"
     agent = train(warehouse, "a2c", settings={"deterministic": True}, steps=2000, eval_episodes=2)
@@ -28,6 +30,7 @@ def test_the_exported_file_drives_the_warehouse_without_upside():
     assert not {"upside", "jax"} & set(done.stderr.split())
 
 
+@pytest.mark.slow
 def test_an_encoder_named_in_text_must_be_given_again_to_load():
     warehouse = f"{EXAMPLES}/inventory_env.py"
     agent = upside.train(

@@ -26,6 +26,7 @@ CHANGING = {
     *"rename symlink_to hardlink_to copyfile copytree save_file NamedTemporaryFile".split(),
 }
 OUTSIDE_THE_GATE = {
+    "workers/parcel.py": "unpacks code into a temporary folder of its own",
     "storage/arrays.py": "fills a draft from `replacing`",
     "workers/cluster.py": "unpacks code into a temporary folder on another machine",
     "datasets/minari_files.py": "appends to a dataset from `creating_folder`",

@@ -134,6 +134,7 @@ def test_a_finished_run_without_its_checkpoint_is_left_alone_and_can_be_started_
     assert files("shop/run") == before
 
 
+@pytest.mark.slow
 def test_a_new_run_starts_from_the_policy_and_critic_of_another(capsys):
     first = train(Sorter, steps=6_000, out="a")
     frozen = {"learning_rate": 1e-12}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import pytest
-from tasks import Counter, train
+from tasks import Counter, needs_box2d, train
 
 import upside
 from upside.core.options import EnvOptions
@@ -37,6 +37,7 @@ def opened(env, **options):
     return Task(resolve(env, options), Perception(), options)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*Overriding")
 @pytest.mark.parametrize(
     "name",
@@ -55,6 +56,7 @@ def test_a_name_works_in_workers_and_later_from_another_folder(name, monkeypatch
     assert upside.evaluate("../run", episodes=2).mean == 3
 
 
+@pytest.mark.slow
 def test_a_script_without_a_guard_runs_once_with_its_own_classes_in_workers():
     Path("script.py").write_text(
         f"import os, sys; sys.path.append({str(Path(__file__).parent)!r})\n"
@@ -78,12 +80,14 @@ def test_one_instance_is_never_shared_between_lanes(wrap):
         assert len({id(made) for made in (task.make(), task.make(), env)}) == 3
 
 
+@pytest.mark.slow
 def test_an_instance_that_cannot_be_copied_runs_alone_and_stays_open():
     env = Counter()
     env.lock, env.close = threading.Lock(), lambda: pytest.fail("closed")
     assert train(env, "a2c", steps=200, until=1e9).algorithm.n_envs == 1
 
 
+@needs_box2d
 def test_a_changed_box2d_instance_is_not_replaced_by_fresh_ones():
     env = gym.make("LunarLander-v3", gravity=-5.0)
     with opened(env) as task:
@@ -93,6 +97,7 @@ def test_a_changed_box2d_instance_is_not_replaced_by_fresh_ones():
         assert task.make().unwrapped is env.unwrapped
 
 
+@pytest.mark.slow
 def test_max_episode_steps_can_lengthen_a_registered_limit():
     agent = train(
         "Pendulum-v1", "a2c", steps=1, max_episode_steps=230, eval_episodes=2, compiled=False

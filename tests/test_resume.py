@@ -21,6 +21,7 @@ from tasks import (
     assert_same,
     host_loop,
     interrupt,
+    needs_box2d,
     next_experience,
     outcome,
     resume,
@@ -59,6 +60,8 @@ def twice_stopped(monkeypatch):
     return Path("run/checkpoint.safetensors")
 
 
+@pytest.mark.slow
+@needs_box2d
 def test_box2d_episodes_are_rebuilt_for_any_number_of_workers():
     algorithm = upside.A2C(n_envs=4, n_steps=32, frame_stack=2, action_repeat=2)
     options = {"steps": 1500, "eval_episodes": 2}
@@ -78,6 +81,7 @@ class Atari(Counter):
         return super().reset(seed=seed)
 
 
+@pytest.mark.slow
 def test_slow_seeding_is_mostly_skipped_and_still_resumes_exactly():
     with host_loop(Atari, upside.A2C(n_steps=64)) as loop:
         Atari.seedings = 0
@@ -131,6 +135,7 @@ class Flawed(Signal):
         )
 
 
+@pytest.mark.slow
 def test_a_compiled_run_goes_on_from_before_its_fault():
     train(Signal(False), "a2c", steps=8000, out="whole")
     with pytest.raises(upside.EnvironmentFault, match="NaN"):
@@ -180,6 +185,7 @@ def test_two_cannot_write_one_run_and_a_stranger_s_run_imports_nothing(twice_sto
         resume("theirs")
 
 
+@pytest.mark.slow
 def test_extending_a_run_enlarges_its_replay_and_loses_none_of_it():
     constant = {"lr_schedule": "constant", "exploration_fraction": 0, "learning_starts": 100}
     algorithm = upside.DQN(net_arch=[8], batch_size=8, **constant)
@@ -198,6 +204,7 @@ def test_a_run_that_until_ended_goes_on_only_when_it_is_given_steps():
     assert RunFolder("run").rows()[-1]["steps"] == 1024
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiled", [True, False])
 def test_steps_are_counted_past_two_to_the_31(compiled, monkeypatch):
     start, first = Loop.start, 2**31 - 1000
@@ -225,6 +232,7 @@ def test_the_policy_of_the_peak_is_kept_and_contends_after_a_fall():
     assert trainer_state.lost_peak and trainer_state.policies == {"10": "policy 10"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "stops"),
     [

@@ -83,6 +83,7 @@ def test_evaluation_favours_no_length_and_refuses_other_spaces():
         agent.act(np.zeros(3), info={"action_mask": [1, 1, 1]})
 
 
+@pytest.mark.slow
 def test_until_stops_early_and_the_baseline_plays_the_same_episodes():
     agent = train(
         ReusedArray, "a2c", until=3.9, baseline=lambda observation, info: observation.argmax()
@@ -100,6 +101,7 @@ def test_a_faulty_baseline_is_refused_before_training():
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "steps", "reason"),
     [
@@ -131,6 +133,7 @@ def test_the_agent_samples_where_its_likeliest_action_gets_stuck():
     assert upside.evaluate("run", Alternate, deterministic=True).mean == 0
 
 
+@pytest.mark.slow
 def test_divergence_is_reported_as_such():
     algorithm = upside.REINFORCE(optimizer="sgd", learning_rate=1e30, baseline="none")
     with pytest.raises(upside.UpsideError, match="diverged"):

@@ -61,6 +61,7 @@ def project(original):
     shutil.copytree(original, ".", dirs_exist_ok=True)
 
 
+@pytest.mark.slow
 def test_a_copied_project_goes_on_with_its_own_files_and_asks_for_its_secret(project, capfd):
     stored = [path for path in Path("study").rglob("*") if path.is_file()]
     assert not any(b"first-key" in path.read_bytes() for path in stored)

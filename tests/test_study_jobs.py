@@ -87,6 +87,7 @@ def marks(folder):
     return {value for row in outcome(folder)[0] for key, value in row.items() if "mark" in key}
 
 
+@pytest.mark.slow
 def test_every_run_gets_the_callers_module_and_not_that_of_the_run_before(simulator, monkeypatch):
     monkeypatch.setattr(executors, "cores", lambda: 1)
     simulator.BONUS = 1000
@@ -186,6 +187,7 @@ def test_a_run_fails_if_a_data_file_changes_during_the_study(monkeypatch):
     assert not Path("study/a2c/seed-1/run.json").exists()
 
 
+@pytest.mark.slow
 def test_a_subclass_is_run_and_not_its_parent():
     class Idle(upside.A2C):
         def learn(self, state, experience, clock, key):

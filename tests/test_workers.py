@@ -7,7 +7,7 @@ import time
 
 import psutil
 import pytest
-from tasks import Constant, train
+from tasks import Constant, needs_box2d, train
 
 import upside
 from upside.training.launch import training
@@ -35,6 +35,7 @@ def workers_of(process):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "message"), [("raises", "the pump stalled.*lane"), ("dies", "worker.*died.*SIGKILL")]
 )
@@ -59,13 +60,16 @@ def test_what_cannot_be_sent_to_a_worker_runs_here():
     assert "cannot be sent" in notes and score == 5
 
 
+@pytest.mark.slow
 def test_a_worker_that_would_build_another_environment_is_not_used():
     home = os.getpid()
     notes, score = notes_and_score(lambda: Constant(3 if os.getpid() == home else 4))
     assert "behaves differently" in notes and score == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+@needs_box2d
 def test_stopping_the_command_leaves_no_process_behind(stop):
     command = [
         sys.executable,

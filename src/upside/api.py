@@ -39,7 +39,7 @@ from upside.training.resuming import resuming
 Place = str | os.PathLike[str]
 
 
-def follow(reports: Generator[Report, None, None], view: View) -> Finished:
+def follow(reports: Generator[Report], view: View) -> Finished:
     """Show a run to its end."""
     with (
         explaining_memory_errors(),
@@ -66,7 +66,7 @@ def with_objects(options: Mapping[str, Any]) -> dict[str, Any]:
     return {**options, **{name: load_object(reference) for name, reference in named.items()}}
 
 
-def _trained(reports: Generator[Report, None, None], progress: bool) -> Agent:
+def _trained(reports: Generator[Report], progress: bool) -> Agent:
     view = best_view() if progress else View()
     finished = follow(reports, view)
     view.say(verdict_text(finished.verdict))

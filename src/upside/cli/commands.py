@@ -41,7 +41,7 @@ def _agent(run: str, arguments: Namespace) -> Agent:
     return load(run, encoder=encoder, algorithm=algorithm)
 
 
-def _followed(reports: Generator[Report, None, None], out: str | None) -> Result:
+def _followed(reports: Generator[Report], out: str | None) -> Result:
     run = api.follow(reports, best_view())
     data = {"run": out, "steps": run.steps, "seconds": run.seconds, "reached": run.reached}
     saved = f"Saved in {out}, after {run.steps:,} steps and {duration(run.seconds)}."

@@ -99,7 +99,7 @@ def _literal(text: str) -> Any:
     for parse in (json.loads, ast.literal_eval):
         try:
             return parse(text)
-        except (RecursionError, MemoryError):  # the second is how Python's parser overflows
+        except RecursionError, MemoryError:  # the second is how Python's parser overflows
             raise too_deep("a value of --env-kwargs") from None
         except (ValueError, TypeError, SyntaxError) as error:
             if "too many nested" in str(error):

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from upside.core.stored import stored
 
-Tensor: TypeAlias = Any  # a NumPy array on the host, a JAX array under jit
+type Tensor = Any  # a NumPy array on the host, a JAX array under jit
 
 
 @stored("vector", "images", "mask", "reward", "elapsed", info_metrics="figures")
@@ -78,7 +78,7 @@ class Scores:
     episodes: int
 
 
-Plan: TypeAlias = Steps | Episodes | Scores
+type Plan = Steps | Episodes | Scores
 
 _CARRY_AT = 2**20
 

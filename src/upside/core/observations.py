@@ -40,7 +40,7 @@ def as_number(value: Any) -> float | None:
             value = value.item()
         is_real = isinstance(value, Real | Decimal | np.bool_)
         return float(value) if is_real and not isinstance(value, np.timedelta64) else None
-    except (AttributeError, OverflowError, TypeError, ValueError):
+    except AttributeError, OverflowError, TypeError, ValueError:
         return None
 
 
@@ -48,7 +48,7 @@ def as_array(value: Any, xp: ModuleType) -> Tensor | None:
     """Return an array of real numbers, or None if the value holds anything else."""
     try:
         array = xp.asarray(value)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return None
     if array.dtype.kind in "fiub":
         return array
@@ -68,7 +68,7 @@ def read(
     try:
         for key in path:
             value = value[key]
-    except (KeyError, IndexError, TypeError):
+    except KeyError, IndexError, TypeError:
         raise BadValue(f"an {root} without {field_name('', path)}") from None
     if (array := as_array(value, xp)) is None:
         raise BadValue(f"an {field_name(root, path)} that is not numeric: {brief(value)}")

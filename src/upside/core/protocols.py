@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self, TypeVar
 
 from upside.core.errors import UsageError
 from upside.core.experience import Clock, Episodes, Plan, Tensor, TimeStep, Trajectory
@@ -80,7 +80,7 @@ class Perception(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Algorithm(Perception, ABC, Generic[State]):
+class Algorithm[State](Perception, ABC):
     """A way to learn. Its fields are its settings, and it never calls an environment."""
 
     name: ClassVar[str]

@@ -47,7 +47,7 @@ class Settings:
             check_depth(given, field.name)
             try:
                 value = _convert(given, kind)
-            except (TypeError, ValueError, KeyError, OverflowError):
+            except TypeError, ValueError, KeyError, OverflowError:
                 raise UsageError(
                     f"{field.name} must be {describe(kind)}, not {brief(given)}"
                 ) from None

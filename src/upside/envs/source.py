@@ -74,7 +74,7 @@ def _make_registered(name: str, limit: int | None, /, **kwargs: Any) -> Any:
     try:
         ours: dict[str, Any] = {"max_episode_steps": limit, "disable_env_checker": True}
         return gym.make(name, **ours | kwargs)
-    except (gym.error.DependencyNotInstalled, ImportError):
+    except gym.error.DependencyNotInstalled, ImportError:
         for extra in ("box2d", "mujoco"):
             if f"gymnasium.envs.{extra}" in str(gym.spec(name).entry_point):
                 raise missing_extra(extra, name) from None

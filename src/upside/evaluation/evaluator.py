@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -67,11 +69,23 @@ class Evaluator:
         else:
             collector = self._collector(going_on=after is not None)
             result = Evaluation.of(collector.evaluate(policy, seeds, sampling, limit))
+            self._latest = policy, seeds[-1:], sampling, result.returns[-1]
         return after + result if after else result
 
     def audit(self) -> bool:
         """Whether the scores so far stand. If not, later ones are played in order."""
-        return self.collector is None or self.task.audit(self.collector.lanes)
+        task = self.task
+        if self.collector is None or not task.needs_audit:
+            return True
+        if local := self.collector.lanes.local:
+            task.audit(local[0].env)  # type: ignore[attr-defined]
+        else:  # the copies are in other processes, so a new one here repeats an episode
+            policy, seed, sampling, total = self._latest
+            with task.accounts.spending("probing"), contextlib.closing(task.single()) as lanes:
+                (again,) = HostCollector(lanes, task.codec).evaluate(policy, seed, sampling)
+            if not math.isclose(again.total, total, rel_tol=1e-4):
+                task.note_memory("its simulator")
+        return task.needs_audit
 
     def _collector(self, going_on: bool) -> HostCollector:
         task = self.task

@@ -74,7 +74,7 @@ class Moment(NamedTuple):
     finished: Episode | None
 
 
-def moments(task: Task, player: Player, seeds: np.ndarray) -> Generator[Moment, None, None]:
+def moments(task: Task, player: Player, seeds: np.ndarray) -> Generator[Moment]:
     """Play an episode for each seed. The player sees raw observations, and acts at every step."""
     codec = dataclasses.replace(
         task.codec, perception=task.codec.perception.replace(action_repeat=1)

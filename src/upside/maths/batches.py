@@ -16,12 +16,12 @@ from upside.maths.precision import eval_shape
 Tree = TypeVar("Tree")
 
 
-def take(tree: Tree, *index: Array) -> Tree:
+def take[Tree](tree: Tree, *index: Array) -> Tree:
     """Index the leading axes of every array of a tree."""
     return jax.tree.map(lambda array: jnp.asarray(array).at[index].get(mode="clip"), tree)
 
 
-def sequences(tree: Tree, starts: Int[Array, "B"], length: int) -> tuple[Tree, Array]:
+def sequences[Tree](tree: Tree, starts: Int[Array, "B"], length: int) -> tuple[Tree, Array]:
     """Gather runs of steps from a [time, lane] tree, as [B, length], and flag those that exist.
 
     Runs are numbered lane by lane within each block of `length` steps.
@@ -45,7 +45,7 @@ def minibatches(key: PRNGKeyArray, count: int, size: int, epochs: int) -> Int[Ar
     return dealt.reshape(epochs * batches, size)
 
 
-def scan_minibatches(
+def scan_minibatches[Tree](
     update: Callable[[Tree, Trajectory, Any], tuple[Tree, Any]],
     state: Tree,
     window: Trajectory,

@@ -18,7 +18,7 @@ def _is_statistics(node: Any) -> bool:
     return isinstance(node, Statistics)
 
 
-def _weights_only(tree: Tree) -> Tree:
+def _weights_only[Tree](tree: Tree) -> Tree:
     """Put zeros in place of the statistics. Checkpoints keep a place for each in Adam's moments."""
     return jax.tree.map(
         lambda node: jax.tree.map(jnp.zeros_like, node) if _is_statistics(node) else node,
@@ -67,6 +67,6 @@ class Optimiser(NamedTuple):
         return jax.tree.map(move, rate, network, updates), state
 
 
-def soft_update(target: Tree, online: Tree, tau: Tensor) -> Tree:
+def soft_update[Tree](target: Tree, online: Tree, tau: Tensor) -> Tree:
     """Return target + τ (online − target). Equal arrays stay exactly equal."""
     return jax.tree.map(lambda old, new: old + tau * (new - old), target, online)

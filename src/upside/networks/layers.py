@@ -29,7 +29,7 @@ Module = TypeVar("Module", bound=eqx.Module)
 Tree = TypeVar("Tree")
 
 
-def replace(module: Module, **fields: Any) -> Module:
+def replace[Module: eqx.Module](module: Module, **fields: Any) -> Module:
     """Return a copy of a module with other values in some of its fields."""
     changed = copy.copy(module)
     for name, value in fields.items():
@@ -37,7 +37,7 @@ def replace(module: Module, **fields: Any) -> Module:
     return changed
 
 
-def refilled(tree: Tree, source: Any) -> Tree:
+def refilled[Tree](tree: Tree, source: Any) -> Tree:
     """Return a tree with the arrays of `source`. Its static fields stay its own."""
     if _architecture(tree) != _architecture(source):
         raise UsageError(

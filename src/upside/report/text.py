@@ -51,7 +51,7 @@ def progress_line(now: Progress, earlier: Progress | None) -> str:
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = (
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])])
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:], strict=False)])
         for name, *rest in rows
     )
     return [line.rstrip() for line in lines]

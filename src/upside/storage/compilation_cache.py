@@ -63,7 +63,7 @@ def _is_whole(entry: Path, checked: float) -> bool:
             decompress_executable(entry.read_bytes())
     except Exception:  # each compression library has errors of its own
         return False
-    return _access_time_file(entry).exists()  # without it, JAX 0.10 can add no further entry
+    return _access_time_file(entry).exists()  # without it, JAX may add no further entry
 
 
 def _access_time_file(entry: Path) -> Path:

@@ -252,7 +252,7 @@ def reading(path: Path) -> Iterator[None]:
         raise UsageError(f"there is no {path}")
     try:
         yield
-    except (UpsideError, OSError):
+    except UpsideError, OSError:
         raise
     except Exception as error:
         raise Damaged(f"{path} is damaged ({type(error).__name__}: {error})") from None

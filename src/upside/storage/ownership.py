@@ -51,7 +51,7 @@ def is_record(path: Path) -> bool:
     """Whether this is the run.json of a run, or the study.json of a study."""
     try:
         return path.is_file() and {"format", "environment"} <= json.loads(path.read_bytes()).keys()
-    except (OSError, ValueError, AttributeError):
+    except OSError, ValueError, AttributeError:
         return False
 
 

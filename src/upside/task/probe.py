@@ -118,7 +118,9 @@ class Probe:
             again = self.play(self._renewed(make) if company.intruded else env)
             again.run(self._replayed)
         self._look()
-        self.changing = set().union(*map(differences, self._snapshots[2:], self._snapshots[3:]))
+        self.changing = set().union(
+            *map(differences, self._snapshots[2:], self._snapshots[3:], strict=False)
+        )
         outlasting = differences(at_reset, at_same_reset)
         # State that differs within an episode and that a reset puts back is the episode's own.
         episodic = differences(at_reset, later) | differences(
@@ -132,7 +134,8 @@ class Probe:
         elif not (seeded and repeatable):
             # Either the other copy is to blame, or the same happens to one that is alone.
             repeatable = self.play(self._renewed(make), SIDE).run(SIDE_STEPS).matches(self.side)
-            if repeatable and not seeded:
+            no_sign_of_sharing = company.alike and not (shared or company.failed)
+            if repeatable and not seeded and not (no_sign_of_sharing and self._bears_company(make)):
                 seeded = self.play(self._renewed(make)).run(self._replayed).matches(self.main)
                 shared |= seeded
             shared |= company.failed
@@ -205,6 +208,12 @@ class Probe:
             again.run(self._replayed)
             return _Company(alike=beside.matches(self.side), at_reset=at_reset)
         return _Company(failed=True, at_reset=at_reset)
+
+    def _bears_company(self, make: Any) -> bool:
+        """Whether a new instance is undisturbed, so that the old one's own past was to blame."""
+        again = self.play(self._renewed(make)).run(0)
+        self._in_company(again, make)
+        return again.matches(self.main)
 
     def _renewed(self, make: Any) -> Any:
         close(self.env)

@@ -42,7 +42,9 @@ def record_of(task: Task, folder: Path) -> Record:
     }
 
 
-def reopening(record: Record, folder: Path, options: Opening) -> tuple[str, Opening]:
+def reopening[Opening: EnvOptions](
+    record: Record, folder: Path, options: Opening
+) -> tuple[str, Opening]:
     """Return the recorded environment, if this user named it, and options with its arguments."""
     reference = record["reference"]
     if reference is None:
@@ -59,7 +61,9 @@ def reopening(record: Record, folder: Path, options: Opening) -> tuple[str, Open
     return reference, with_recorded_arguments(record, reference, options)
 
 
-def with_recorded_arguments(record: Record, env: Any, options: Opening) -> Opening:
+def with_recorded_arguments[Opening: EnvOptions](
+    record: Record, env: Any, options: Opening
+) -> Opening:
     """Fill in the recorded arguments that are not given, as far as `env` takes them."""
     given = getattr(env, "keywords", {}) if isinstance(env, functools.partial) else {}
     given, takes = given | (options.env_kwargs or {}), _taker(env, options)
@@ -115,7 +119,7 @@ def _arguments(source: Source) -> tuple[dict[str, Any], dict[str, str]]:
     for name, value in without_secrets(source.factory.kwargs if source.factory else {}).items():
         try:
             plain[name] = ast.literal_eval(repr(value))
-        except (ValueError, SyntaxError):
+        except ValueError, SyntaxError:
             objects[name] = Contents(value, whole=True).digest()
     return plain, objects
 

@@ -203,15 +203,19 @@ class Task(contextlib.AbstractContextManager):
         self.fixed_lanes = 1
         self.notes.append(why)
 
-    def audit(self, used: Lanes) -> bool:
-        """Whether lanes that have been played on still match the reference. If not, note it."""
-        if self.traits.in_order or self._plain or self.vector is not None or not used.local:
-            return True
+    @property
+    def needs_audit(self) -> bool:
+        """Whether scores rest on the probe's finding that an instance has no memory."""
+        return not (self.traits.in_order or self._plain or self.vector is not None)
+
+    def audit(self, used: Any) -> None:
+        """Note any memory that an instance shows, now that it has been played on for longer."""
         drawn = GlobalGenerators.now().differing(self._generators) - self._probe.main.used_in_reset
         with self.accounts.spending("probing"):
-            memory = (*self._probe.drift(used.local[0].env), *sorted(drawn))  # type: ignore[attr-defined]
-        self.traits = dataclasses.replace(self.traits, memory=memory)
-        return not memory
+            self.note_memory(*self._probe.drift(used), *sorted(drawn))
+
+    def note_memory(self, *names: str) -> None:
+        self.traits = dataclasses.replace(self.traits, memory=names)
 
     def parcel(self) -> Parcel:
         """Pack the environment for another process, or refuse if that would be another one."""

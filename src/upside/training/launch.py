@@ -38,7 +38,7 @@ from upside.training.presets import Choice, Named, choose
 from upside.training.trainer import Trainer
 from upside.training.warm_start import WarmStart
 
-Reports = Generator[Report, None, None]
+Reports = Generator[Report]
 _BASELINE_TRIAL = 20  # steps
 
 

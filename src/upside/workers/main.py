@@ -48,7 +48,7 @@ def serve(channel: Channel) -> None:
                     _, (descriptor,), _, _ = socket.recv_fds(channel.socket, 1, 1)
                     buffer = StepBuffer(codec.spec, lanes, mmap.mmap(descriptor, 0))
                     groups.append(LaneGroup(rows, codec, buffer, make))
-    except (EOFError, ConnectionError):
+    except EOFError, ConnectionError:
         pass
     except Exception as error:
         ours = isinstance(error, UpsideError)

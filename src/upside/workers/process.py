@@ -43,7 +43,7 @@ class Worker:
     def receive(self) -> Any:
         try:
             reply = self.channel.receive()
-        except (EOFError, ConnectionError):
+        except EOFError, ConnectionError:
             code = self.process.wait()
             how = (
                 f"was killed by {signal.Signals(-code).name}"
