@@ -28,7 +28,6 @@ CHANGING = {
 OUTSIDE_THE_GATE = {
     "workers/parcel.py": "unpacks code into a temporary folder of its own",
     "storage/arrays.py": "fills a draft from `replacing`",
-    "workers/cluster.py": "unpacks code into a temporary folder on another machine",
     "datasets/minari_files.py": "appends to a dataset from `creating_folder`",
 }
 

@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from upside.buffers.replay import Replay
 from upside.core.experience import Clock, Steps, Tensor, Trajectory
-from upside.core.protocols import NeuralAlgorithm, State
+from upside.core.protocols import NeuralAlgorithm
 from upside.core.settings import setting
 from upside.core.spec import Spec
 from upside.core.stored import stored
@@ -23,7 +23,7 @@ _LONGEST_WINDOW = 256  # steps of all lanes together
 
 
 @dataclass(frozen=True, kw_only=True)
-class OffPolicy(NeuralAlgorithm[State]):
+class OffPolicy[State](NeuralAlgorithm[State]):
     """An algorithm that keeps its steps, and updates a fixed number of times for each.
 
     Its state is a named tuple with a `replay` and a `scale`.
@@ -108,4 +108,7 @@ class ValueScale(NamedTuple):
 
     def bounds(self, gamma: float) -> tuple[Tensor, Tensor]:
         """Return the lowest and the highest value that the rewards so far could add up to."""
-        return tuple(self.extremes / self.unit / (1 - gamma)) if gamma < 1 else (None, None)
+        if gamma >= 1:
+            return None, None
+        low, high = self.extremes / self.unit / (1 - gamma)
+        return low, high

@@ -81,7 +81,7 @@ class Replay(NamedTuple):
         """Make room for `size` steps in all, and at least for one window."""
         length = max(-(-size // lanes), 2 * window + spec.frames) + 1
 
-        def zeros(dtype: type, *shape: int) -> Array:
+        def zeros(dtype: Any, *shape: int) -> Array:
             return jnp.zeros((length, lanes, *shape), dtype)
 
         info_metrics = zeros(float, len(spec.info_metrics)) if spec.info_metrics else None

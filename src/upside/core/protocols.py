@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
 from upside.core.errors import UsageError
 from upside.core.experience import Clock, Episodes, Plan, Tensor, TimeStep, Trajectory
@@ -14,7 +14,6 @@ from upside.core.spec import Spec
 
 Metrics = dict[str, Tensor]
 Activation = Literal["tanh", "relu", "norm_relu"]
-State = TypeVar("State")
 CANDIDATES = "Policies from late in the run that compete with the final one."
 
 
@@ -155,7 +154,7 @@ class Algorithm[State](Perception, ABC):
 
 
 @dataclass(frozen=True, kw_only=True)
-class NeuralAlgorithm(Algorithm[State]):
+class NeuralAlgorithm[State](Algorithm[State]):
     """An algorithm whose policy is an encoder followed by dense layers."""
 
     net_arch: tuple[int, ...] = setting((64, 64), "Widths of the hidden layers.", least=1)
@@ -165,7 +164,7 @@ class NeuralAlgorithm(Algorithm[State]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Imitator(NeuralAlgorithm[State]):
+class Imitator[State](NeuralAlgorithm[State]):
     """An algorithm that can start from logged episodes."""
 
     log_epochs: int = setting(30, "Passes over the logs, if data is given.", least=1)
@@ -180,7 +179,7 @@ class Imitator(NeuralAlgorithm[State]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Episodic(Algorithm[State]):
+class Episodic[State](Algorithm[State]):
     """An algorithm that learns from whole episodes."""
 
     n_episodes: int = setting(16, "Episodes played in each iteration.", least=1)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-Class = TypeVar("Class", bound=type)
 _DECLARED: dict[type, dict[str, str]] = {}
 
 
-def stored(*same: str, **renamed: str) -> Callable[[Class], Class]:
+def stored[Class: type](*same: str, **renamed: str) -> Callable[[Class], Class]:
     """Declare what each field of a pytree is called in files: as it is, or `field="name"`.
 
     Every field that holds arrays must be listed, so that renaming one fails at once. A field that

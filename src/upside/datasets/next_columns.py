@@ -41,7 +41,7 @@ def find_next_columns(
             for now, later in pairs.items():
                 sheet.require(later)
                 for at in differing[now][:1]:
-                    raise _contradiction(sheet, now, later, before[at], after[at])
+                    raise _contradiction(sheet, now, later, int(before[at]), int(after[at]))
         else:
             pairs = {now: later for now, later in pairs.items() if not differing[now].size}
             changes = (sheet.columns[now][before] != sheet.columns[now][after] for now in pairs)

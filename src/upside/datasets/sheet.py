@@ -67,7 +67,7 @@ class Sheet:
         if name in self._texts:
             row, cell = self._texts[name]
             raise self.refuse(row, f"{self.titles[name]} is {cell!r:.40}, not a number")
-        for row in np.flatnonzero(rows & ~np.isfinite(self.columns[name]))[:1]:
+        for row in np.flatnonzero(rows & ~np.isfinite(self.columns[name]))[:1].tolist():
             raise self.refuse(row, f"{self.titles[name]} is empty or not finite")
         return self.columns[name]
 

@@ -108,7 +108,7 @@ class PooledFrames(gym.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         # Pooling belongs beneath any other wrappers, yet the user's game must not stay changed.
-        patches = vars(self.unwrapped)
+        patches: Any = vars(self.unwrapped)
         patches["step"] = self._pooled_step
         try:
             return self.env.step(action)
@@ -140,7 +140,7 @@ class _TimeoutTruncates(gym.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        game = self.unwrapped.game  # type: ignore[attr-defined]
+        game = self.unwrapped.game
         if truncated and game.is_episode_timeout_reached() and not game.is_player_dead():
             return self._latest, reward, False, True, info
         self._latest = observation

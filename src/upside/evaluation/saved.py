@@ -19,7 +19,7 @@ from upside.evaluation.evaluator import LANES, Evaluator, evaluation_seeds
 from upside.storage.folder import RUN, RunFolder
 from upside.task.placement import MOST_PROCESSES, Placement, worth_starting
 from upside.task.probe import FEWEST_STEPS, steps_for
-from upside.task.record import Changes, Opening, Record, reopening
+from upside.task.record import Changes, Record, reopening
 from upside.task.task import Task
 
 _USUAL_LENGTH = 20  # steps an episode, for sizing the probe
@@ -31,7 +31,9 @@ def _record(folder: Path | None) -> Record | None:
     return RunFolder(folder).description()["environment"]
 
 
-def recorded_environment(folder: Path | None, options: Opening) -> tuple[str, Opening]:
+def recorded_environment[Opening: EnvOptions](
+    folder: Path | None, options: Opening
+) -> tuple[str, Opening]:
     """Return the environment of a run, and the options with its arguments filled in."""
     if not (folder and (record := _record(folder))):
         raise UsageError("name the environment: this agent has no run that records one")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,6 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray
 from upside.core.experience import Trajectory
 from upside.maths.noise import uniform_noise
 from upside.maths.precision import eval_shape
-
-Tree = TypeVar("Tree")
 
 
 def take[Tree](tree: Tree, *index: Array) -> Tree:
@@ -80,7 +78,7 @@ class Rows(NamedTuple):
         time, lane = jnp.nonzero(valid, size=valid.size, fill_value=valid.shape)
         return cls(time, lane, valid.sum())
 
-    def draw(self, tree: Tree, seed: Array, number: Array, count: int) -> Tree:
+    def draw[Tree](self, tree: Tree, seed: Array, number: Array, count: int) -> Tree:
         """Return minibatch `number` of a series that is drawn with replacement."""
         picks = (uniform_noise(seed, number, count) * self.size).astype(int)
         return take(tree, self.time[picks], self.lane[picks])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,6 @@ import optax
 
 from upside.core.experience import Tensor
 from upside.maths.moments import Statistics
-
-Tree = TypeVar("Tree")
 
 
 def _is_statistics(node: Any) -> bool:
@@ -50,7 +48,7 @@ class Optimiser(NamedTuple):
     def init(self, network: Any) -> optax.OptState:
         return self.chain.init(_weights_only(network))
 
-    def step(
+    def step[Tree](
         self, network: Tree, gradient: Tree, state: optax.OptState, rate: Tensor
     ) -> tuple[Tree, optax.OptState]:
         """Take one step. `rate` is a number, or a tree with one for each part of the network."""

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from upside.core.experience import TimeStep, Trajectory
-from upside.core.protocols import NeuralAlgorithm, State
+from upside.core.protocols import NeuralAlgorithm
 from upside.core.settings import setting
 from upside.core.spec import Spec
 from upside.core.stored import stored
@@ -26,7 +26,7 @@ _RETURNS_REMEMBERED = 20_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class ActorSettings(NeuralAlgorithm[State]):
+class ActorSettings[State](NeuralAlgorithm[State]):
     """The settings of an `Actor`."""
 
     log_std_init: float = setting(-0.5, "Log of the starting spread of continuous actions.")

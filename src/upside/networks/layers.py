@@ -6,7 +6,7 @@ import copy
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -25,8 +25,6 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     # Layer normalisation keeps bootstrapped values from running away on states not yet seen.
     "norm_relu": lambda x: jax.nn.relu(jax.nn.standardize(x)),
 }
-Module = TypeVar("Module", bound=eqx.Module)
-Tree = TypeVar("Tree")
 
 
 def replace[Module: eqx.Module](module: Module, **fields: Any) -> Module:

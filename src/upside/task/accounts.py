@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import TypeVar
 
 import numpy as np
 
 from upside.envs.pool import Lanes
 
 PURPOSES = ("training", "probing", "replaying", "until", "selection", "scoring")
-Counted = TypeVar("Counted", bound=Lanes)
 
 
 class Accounts:
@@ -22,7 +20,7 @@ class Accounts:
         self._steps = dict.fromkeys(PURPOSES, 0)
         self._counters: list[np.ndarray] = []
 
-    def watch(self, lanes: Counted) -> Counted:
+    def watch[Counted: Lanes](self, lanes: Counted) -> Counted:
         self._counters.append(lanes.buffer.taken)
         return lanes
 

@@ -134,8 +134,8 @@ class Probe:
         elif not (seeded and repeatable):
             # Either the other copy is to blame, or the same happens to one that is alone.
             repeatable = self.play(self._renewed(make), SIDE).run(SIDE_STEPS).matches(self.side)
-            no_sign_of_sharing = company.alike and not (shared or company.failed)
-            if repeatable and not seeded and not (no_sign_of_sharing and self._bears_company(make)):
+            unshared = company.alike and not (shared or company.failed)  # as far as can be seen
+            if repeatable and not seeded and not (unshared and self._bears_company(make)):
                 seeded = self.play(self._renewed(make)).run(self._replayed).matches(self.main)
                 shared |= seeded
             shared |= company.failed

@@ -9,7 +9,7 @@ import inspect
 import os
 import uuid
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from upside.core.errors import UsageError
 from upside.core.nesting import brief
@@ -22,7 +22,6 @@ from upside.task.identity import Identity
 from upside.task.task import Task
 
 Record = dict[str, Any]
-Opening = TypeVar("Opening", bound=EnvOptions)
 
 
 def record_of(task: Task, folder: Path) -> Record:

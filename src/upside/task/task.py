@@ -24,7 +24,7 @@ from upside.envs.source import PortableId, Source
 from upside.envs.vector import VectorLanes, is_vector, lane_count
 from upside.inspection.contents import Contents
 from upside.inspection.variables import Variables
-from upside.task.accounts import Accounts, Counted
+from upside.task.accounts import Accounts
 from upside.task.identity import Identity, behaviour_of, code_of
 from upside.task.probe import Cost, Probe, Traits
 from upside.task.scales import calibrated
@@ -238,7 +238,7 @@ class Task(contextlib.AbstractContextManager):
         """The checksums that a new instance must reproduce, if one can."""
         return self._probe.side.checksums if self.traits.repeatable else None
 
-    def opened(self, lanes: Counted) -> Counted:
+    def opened[Counted: Lanes](self, lanes: Counted) -> Counted:
         """Count the steps of some lanes, and close them with the task."""
         self._open_lanes.append(self.accounts.watch(lanes))
         self.closing.callback(lanes.close)

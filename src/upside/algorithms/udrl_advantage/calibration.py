@@ -39,7 +39,7 @@ class Calibration(Statistics):
         bias, square = self.sums[1:] / count
         error = jnp.sqrt(jnp.maximum(square - bias**2, 0) / count)
         # A bias counts in full once it stands out, so that one wild episode shifts nothing.
-        results = _KNOTS + bias * (abs(bias) / (_CHANCE * error + 1e-9) - 1).clip(0, 1)
-        results = jnp.where(np.tri(len(_KNOTS), dtype=bool), results, -jnp.inf).max(1)  # rising
+        shifted = _KNOTS + bias * (abs(bias) / (_CHANCE * error + 1e-9) - 1).clip(0, 1)
+        results = jnp.where(np.tri(len(_KNOTS), dtype=bool), shifted, -jnp.inf).max(1)  # rising
         passed = (wanted - results[:-1]) / jnp.maximum(results[1:] - results[:-1], 1e-6)
         return _KNOTS[1] * passed.clip(0, 1).sum()
