@@ -85,6 +85,7 @@ def test_a_slow_machine_gives_the_same_run(monkeypatch):
     assert outcome("slow") == outcome("fast")
 
 
+@pytest.mark.slow
 def test_long_episodes_are_scored_fewer_times():
     assert Quota.of(None, 1_000_000, any_ended=True) == (100, 5, 250_000)
     assert Quota.of(None, 100, any_ended=False) == (100, 2, 1_000)
@@ -127,6 +128,7 @@ def test_whether_to_sample_is_decided_before_the_final_episodes():
     assert agents[1].verdict.agent.mean > -15
 
 
+@pytest.mark.slow
 def test_an_episode_is_followed_to_its_own_end():
     agent = train(Sorter, steps=1)
     result = upside.evaluate(agent, Season, episodes=2, workers=0)

@@ -86,6 +86,7 @@ def test_a_copy_stands_in_only_for_the_same_task(monkeypatch):
     assert stand_in("Pendulum-v1") is None
 
 
+@pytest.mark.slow
 def test_the_final_score_comes_from_the_real_environment(monkeypatch):
     real = type(gym.make("CartPole-v1").unwrapped)
     step = real.step

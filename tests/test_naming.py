@@ -146,6 +146,7 @@ def test_an_instance_whose_copies_would_read_the_original_runs_alone():
         assert task.fixed_lanes == 1
 
 
+@pytest.mark.slow
 def test_a_simulator_that_allows_one_instance_runs_alone():
     licences = [1]
 

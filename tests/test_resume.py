@@ -97,6 +97,7 @@ class Unseeded(Counter):
         return super().reset(seed=random.getrandbits(30))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [Unseeded, lambda: gym.vector.SyncVectorEnv([Counter] * 16)])
 def test_episodes_that_do_not_replay_start_again_and_the_run_says_so(env):
     interrupt(env, "a2c", at=2000, steps=STEPS, out="run")

@@ -127,6 +127,7 @@ class Alternate(Constant):
         return observation, reward, *rest
 
 
+@pytest.mark.slow
 def test_the_agent_samples_where_its_likeliest_action_gets_stuck():
     train(Alternate, "a2c", steps=2000, out="run")
     assert upside.evaluate("run", Alternate).mean > 1.5

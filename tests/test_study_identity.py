@@ -46,6 +46,9 @@ def edit(file, old, new):
     Path(file).write_text(text.replace(old, new))
 
 
+pytestmark = pytest.mark.slow
+
+
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     with contextlib.chdir(folder := tmp_path_factory.mktemp("project")):
@@ -61,7 +64,6 @@ def project(original):
     shutil.copytree(original, ".", dirs_exist_ok=True)
 
 
-@pytest.mark.slow
 def test_a_copied_project_goes_on_with_its_own_files_and_asks_for_its_secret(project, capfd):
     stored = [path for path in Path("study").rglob("*") if path.is_file()]
     assert not any(b"first-key" in path.read_bytes() for path in stored)
@@ -135,7 +137,6 @@ def test_a_study_of_release_0_2_goes_on_and_says_so(project):
     assert "first-key" not in Path("study/study.json").read_text()
 
 
-@pytest.mark.slow
 def test_a_study_without_runs_takes_a_mended_environment(project):
     shutil.rmtree("study/a2c")
     edit("shop.py", "float(self.price)", "-1.0")
@@ -150,7 +151,6 @@ def test_a_study_says_that_episodes_were_cut(project):
     assert study.to_json()["remarks"] == study.remarks
 
 
-@pytest.mark.slow
 def test_another_lambda_is_refused_and_the_same_one_is_not():
     def paying(length):
         return upside.compare(lambda: Constant(length), "a2c", out="study", **SMALL)
@@ -160,7 +160,6 @@ def test_another_lambda_is_refused_and_the_same_one_is_not():
         paying(300)
 
 
-@pytest.mark.slow
 def test_a_failure_does_not_quote_a_secret(capfd):
     class Expiring(Constant):
         def __init__(self, token):

@@ -121,7 +121,7 @@ def test_a_vast_setting_is_harmless_or_named(name):
 
 def test_options():
     assert "at most 10,000,000" in refused(upside.Options, eval_episodes=10**10)
-    assert "vast number" in refused(upside.Options, steps=10**5000)
+    assert "5001 digits" in refused(upside.Options, steps=10**5000)
     deep = nest(1, lambda inner: [inner])
     assert "nested" in refused(upside.Options, env_kwargs={"a": deep})
     assert "nested" in refused(upside.PPO, net_arch=deep)

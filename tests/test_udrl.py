@@ -97,6 +97,7 @@ def segments_after(method, algorithm, experience, *more):
 TINY = {"net_arch": (1,), "log_epochs": 1, "batch_size": 1, "normalize": False}
 
 
+@pytest.mark.slow
 def test_logs_that_outlast_the_limit_are_stored_whole_and_the_worst_is_left_out():
     algorithm, story = upside.UDRL(**TINY, buffer_size=2), ".T" + "." * 11 + "L" + "T"
     logs = lane(story, seen=range(15), reward=[1] * 14 + [5])

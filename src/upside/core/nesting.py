@@ -32,7 +32,4 @@ def check_depth(value: Any, what: str) -> None:
 
 def brief(value: Any) -> str:
     """Show a value of any size or depth on part of one line."""
-    try:
-        return " ".join(_SHORT.repr(value).split())[:80]
-    except ValueError:  # Python will not print an integer of thousands of digits
-        return "a vast number"
+    return " ".join(_SHORT.repr(value).split())[:80]

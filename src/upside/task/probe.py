@@ -134,9 +134,10 @@ class Probe:
         elif not (seeded and repeatable):
             # Either the other copy is to blame, or the same happens to one that is alone.
             repeatable = self.play(self._renewed(make), SIDE).run(SIDE_STEPS).matches(self.side)
-            unshared = company.alike and not (shared or company.failed)  # as far as can be seen
-            if repeatable and not seeded and not (unshared and self._bears_company(make)):
+            if repeatable and not seeded:
                 seeded = self.play(self._renewed(make)).run(self._replayed).matches(self.main)
+                if seeded and company.alike and not (shared or company.failed):
+                    seeded = not self._bears_company(make)
                 shared |= seeded
             shared |= company.failed
             shared |= not company.alike if repeatable else bool(self.changing - self._tallies())
