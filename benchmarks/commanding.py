@@ -1,8 +1,8 @@
-"""Orders and logs: how closely agents deliver what they are asked for.
+"""Commands and logs: how closely agents deliver what they are asked for.
 
     python benchmarks/commanding.py [lander cartpole fill-rate clone] [--seeds 0 1 2] [--keep DIR]
 
-Each order gets 100 fresh episodes. Settings were tuned on seeds from 100 up.
+Each command gets 100 fresh episodes. Settings were tuned on seeds from 100 up.
 """
 
 import argparse

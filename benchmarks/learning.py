@@ -124,6 +124,7 @@ def main():
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--keep", type=os.path.abspath, help="A folder to keep the runs in.")
     parser.add_argument("--peers", type=Path, default=PEERS, help="Where SB3 is installed.")
+    parser.add_argument("--no-zoo", action="store_true", help="Do not time SB3 on the zoo's rows.")
     given = parser.parse_args()
     os.chdir(ROOT)
     measured = [" ".join(command.split()[:3]) for table in TABLES.values() for command in table]
@@ -140,7 +141,8 @@ def main():
         results, zoo = list(itertools.islice(finished, len(given.seeds))), ""
         if command in ZOO_ROWS:
             env, name = ZOO_ROWS[command]
-            zoo = f"{ZOO[env][name]['steps']:,}; {zoo_seconds(command, given.peers):,.0f}"
+            zoo = f"{ZOO[env][name]['steps']:,}"
+            zoo += "" if given.no_zoo else f"; {zoo_seconds(command, given.peers):,.0f}"
         row(f"`{command.partition(' --set')[0]}`", targets[command], results, zoo=zoo)
         if "shared" in results[0]:
             row("The same graphs with one shared weight", 723, results, "shared")

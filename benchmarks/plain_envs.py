@@ -27,7 +27,7 @@ class Plain(gym.Env):
         return float(action)
 
 
-class Dial(Plain):
+class Continuous(Plain):
     def __init__(self, **arguments):
         super().__init__(**arguments)
         self.action_space = gym.spaces.Box(-1, 1, (1,))

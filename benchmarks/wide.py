@@ -49,7 +49,7 @@ def measure(call, line, api):
 
 def train(case, algorithm, api):
     arguments, settings, share = CASES[case]
-    env = f"{ENVS}:{'Dial' if algorithm == 'sac' else 'Plain'}"
+    env = f"{ENVS}:{'Continuous' if algorithm == 'sac' else 'Plain'}"
     with tempfile.TemporaryDirectory() as out:
         steps = int(share * STEPS.get(algorithm, 40_000))
         options = {"steps": steps, "eval_episodes": 2, "env_kwargs": arguments, "out": out}

@@ -64,7 +64,7 @@ def test_a_fault_that_the_probe_does_not_meet_is_named_in_training(name, algorit
 class Everything(awkward_envs.MaskInInfo):
     """All that is awkward at once. Its base class asserts that each action is in the space."""
 
-    def __init__(self, choices, dials, pixels):
+    def __init__(self, discrete, continuous, pixels):
         self.observation_space = spaces.Dict(
             far=spaces.Box(-np.inf, np.inf, (2,), np.float64),
             extras=spaces.Tuple([spaces.Discrete(3, start=5), spaces.MultiDiscrete([2, 1025])]),
@@ -72,10 +72,10 @@ class Everything(awkward_envs.MaskInInfo):
         )
         actions = (
             {"door": spaces.Discrete(6, start=-2), "switches": spaces.MultiBinary(2)}
-            if choices
+            if discrete
             else {}
         )
-        if dials:
+        if continuous:
             actions |= {
                 "whole": spaces.Box(3, 9, (2, 1), np.int16),
                 "open": spaces.Box(10, np.inf, ()),
