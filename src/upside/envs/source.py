@@ -77,7 +77,10 @@ def _make_registered(name: str, limit: int | None, /, **kwargs: Any) -> Any:
     except gym.error.DependencyNotInstalled, ImportError:
         for extra in ("box2d", "mujoco"):
             if f"gymnasium.envs.{extra}" in str(gym.spec(name).entry_point):
-                raise missing_extra(extra, name) from None
+                failure = missing_extra(extra, name)
+                if extra == "box2d":
+                    failure.add_note("Box2D is built from source, with SWIG and a C++ compiler.")
+                raise failure from None
         raise
 
 
