@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -144,11 +145,28 @@ class HostCollector:
         act, usual = BufferPolicy(policy, self.spec, buffer, sampling), buffer.cut_at.copy()
         if limit:
             buffer.cut_at[:] = min(limit * self.codec.perception.action_repeat, self.codec.cut_at)
+        self._last_actions = []
         for jobs, _, finished in self._play(act, seeds):
+            if (last := len(seeds) - 1) not in played and jobs.max() == last:
+                self._last_actions.append(buffer.action[jobs.argmax()].copy())
             played |= {jobs[episode.lane]: episode for episode in finished}
         if limit:
             buffer.cut_at[:] = usual
+        self._last_episode = seeds[-1], played[len(seeds) - 1]
         return [played[job] for job in range(len(seeds))]
+
+    def repeats_on(self, lanes: Lanes) -> bool:
+        """Whether the seed and actions of the last episode evaluated give the same, played alone."""
+        (seed, episode), buffer = self._last_episode, lanes.buffer
+        lanes.restart()
+        buffer.next_seed[0], buffer.cut_at[:] = seed, self.lanes.buffer.cut_at[0]
+        for action in self._last_actions:  # the first stands for the reset
+            buffer.action[0] = action
+            for again in lanes.advance():
+                return again.length == episode.length and math.isclose(
+                    again.total, episode.total, rel_tol=1e-6
+                )
+        return False
 
     def _play(
         self, act: BufferPolicy, seeds: np.ndarray, members: int = 1

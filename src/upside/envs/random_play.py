@@ -8,7 +8,7 @@ import itertools
 import random
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
 import gymnasium as gym
@@ -107,8 +107,11 @@ class RandomPlay:
 
     def run(self, steps: int) -> Self:
         """Go on until this many steps have been taken in all. With 0, only begin."""
+        return self._run(lambda: len(self.steps) < steps or not self.checksums)
+
+    def _run(self, goes_on: Callable[[], bool]) -> Self:
         with self._own_generators():
-            while len(self.steps) < steps or not self.checksums:
+            while goes_on():
                 resetting = not self.lanes.buffer.running.any()
                 if resetting:
                     self.drawn_from |= self._generators_used()
@@ -117,6 +120,11 @@ class RandomPlay:
                     self.used_in_reset |= self._generators_used()
             self.drawn_from |= self._generators_used()
         return self
+
+    def finish_an_episode(self, most: int) -> int:
+        """Go on, for at most so many steps in all. Return the step of the first ending, or 0."""
+        self._run(lambda: not self.episodes and len(self.steps) < most)
+        return self.episodes[0].length if self.episodes else 0
 
     def _generators_used(self) -> set[str]:
         before, self.generators = self.generators, GlobalGenerators.now()

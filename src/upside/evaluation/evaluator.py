@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,11 +11,13 @@ import numpy as np
 
 from upside.collect.compiled import CompiledCollector
 from upside.collect.host import HostCollector
+from upside.core.errors import EnvironmentFault
 from upside.core.protocols import Env, Policy
 from upside.core.reports import Evaluation
 from upside.core.seeds import Purpose, SeedStream
 from upside.envs.pool import Lanes
 from upside.maths.precision import jit
+from upside.task.probe import UNSEEN
 from upside.task.task import Task
 
 EPISODES = 100
@@ -69,7 +70,6 @@ class Evaluator:
         else:
             collector = self._collector(going_on=after is not None)
             result = Evaluation.of(collector.evaluate(policy, seeds, sampling, limit))
-            self._latest = policy, seeds[-1:], sampling, result.returns[-1]
         return after + result if after else result
 
     def audit(self) -> bool:
@@ -77,15 +77,20 @@ class Evaluator:
         task = self.task
         if self.collector is None or not task.needs_audit:
             return True
-        if local := self.collector.lanes.local:
-            task.audit(local[0].env)  # type: ignore[attr-defined]
-        else:  # the copies are in other processes, so a new one here repeats an episode
-            policy, seed, sampling, total = self._latest
-            with task.accounts.spending("probing"), contextlib.closing(task.single()) as lanes:
-                (again,) = HostCollector(lanes, task.codec).evaluate(policy, seed, sampling)
-            if not math.isclose(again.total, total, rel_tol=1e-4):
-                task.note_memory("its simulator")
+        with task.accounts.spending("probing"):
+            if local := self.collector.lanes.local:
+                task.audit(local[0].env)  # type: ignore[attr-defined]
+            if task.needs_audit and not self._repeats_alone(self.collector):
+                task.note_memory(UNSEEN)
         return task.needs_audit
+
+    def _repeats_alone(self, collector: HostCollector) -> bool:
+        """Replay a scored episode on a used copy and a new one. The probe may see no ending."""
+        with contextlib.suppress(EnvironmentFault):  # an action that was legal may no longer be
+            if collector.repeats_on(collector.lanes):
+                with contextlib.closing(self.task.single()) as lanes:
+                    return collector.repeats_on(lanes)
+        return False
 
     def _collector(self, going_on: bool) -> HostCollector:
         task = self.task

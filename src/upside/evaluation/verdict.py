@@ -9,6 +9,7 @@ import numpy as np
 
 from upside.core.protocols import Algorithm
 from upside.core.reports import Evaluation, Verdict, cut_remark
+from upside.task.probe import UNSEEN
 from upside.task.task import Task
 
 _FEW_EPISODES = 200
@@ -54,6 +55,11 @@ def pass_verdict(
     if rule := yardsticks.get("baseline"):
         behind = "is behind" if rule.beats(result) else "is level with"
         remarks.append(f"It {'beats' if result.beats(rule) else behind} your baseline.")
+    if UNSEEN in task.traits.memory and not task.fixed_lanes:
+        remarks.append(
+            "An episode played beside other copies went differently when replayed alone, so these "
+            "scores come from one instance. If copies share state, train again with n_envs=1."
+        )
     for name, each in {"agent": result, **yardsticks}.items():
         remarks += cut_remark(each, _WHOSE[name])
     return Verdict(result, yardsticks, learned, tuple(remarks), task.accounts.totals())

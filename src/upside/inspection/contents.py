@@ -57,7 +57,7 @@ class Contents:
     def _read(self, value: Any, path: str, depth: int) -> None:
         if value is None or type(value) in (bool, int, str, bytes):
             self.values[path] = value
-        elif isinstance(value, np.integer):
+        elif isinstance(value, np.integer) and not isinstance(value, np.timedelta64):
             self.values[path] = int(value)
         elif isinstance(value, _TEXTUAL):
             self.values[path] = str(value)  # so that NaN equals itself

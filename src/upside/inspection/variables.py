@@ -79,6 +79,7 @@ class Variables:
         self.originals: dict[Name, Original] = {}
         self._namespaces: dict[Name, Mapping[str, Any]] = {}
         self._followed: dict[int, Any] = {}
+        self._defined: dict[Name, tuple[Mapping[str, Any], set[str]]] = {}  # by module or class
         self._libraries: list[str] = []
 
     @property
@@ -112,10 +113,21 @@ class Variables:
     def snapshot(self) -> dict[str, Any]:
         """Return what the variables hold, by path. A copy that is only listed shares nothing."""
         values: dict[str, Any] = {}
-        for name, value in self.items():
+        for name, value in [*self.items(), *self._newcomers()]:
             if not isinstance(value, types.FunctionType) or enclosed(value):
                 values |= Contents(value, str(name), opaque=(gym.Env,)).values
         return values
+
+    def _newcomers(self) -> Iterator[tuple[Name, Any]]:
+        """Yield the variables that exist only since the code ran, as `global state` makes them."""
+        for place, (namespace, known) in self._defined.items():
+            for attribute in sorted(namespace.keys() - known):
+                value = namespace[attribute]
+                if not (attribute.startswith("__") or isinstance(value, types.ModuleType)):
+                    yield place._replace(attribute=attribute), value
+
+    def _watch(self, module: str, owner: str, namespace: Mapping[str, Any]) -> None:
+        self._defined.setdefault(Name(module, owner, ""), (namespace, set(namespace)))
 
     def _is_followed(self, module: Any) -> bool:
         if not isinstance(module, str):
@@ -127,6 +139,7 @@ class Variables:
             for base in filter(
                 lambda base: self._is_followed(vars(base).get("__module__")), code.__mro__
             ):
+                self._watch(base.__module__, base.__qualname__, vars(base))
                 for attribute, value in list(vars(base).items()):
                     special = attribute.startswith("__") or attribute in _CACHES
                     if not special or isinstance(value, types.FunctionType):
@@ -141,6 +154,7 @@ class Variables:
         imported = (vars(sys.modules[n]) for n in names if n in sys.modules and is_users(n))
         namespaces = [function.__globals__, *imported]
         for namespace in namespaces:
+            self._watch(namespace["__name__"], "", namespace)
             # A module of settings may be read with getattr, so all its numbers and texts count.
             whole = namespace is not function.__globals__
             for attribute, value in list(namespace.items()):

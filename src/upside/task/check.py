@@ -38,7 +38,7 @@ def inspect_environment(env: Any, perception: Perception, options: EnvOptions) -
         limit = f"{codec.limit:,} steps" if codec.limited else undeclared
         yield Finding("time_limit", "time limit", codec.cut_at, limit)
 
-        task.codec = codec = task.probe(_PROBE_STEPS)
+        task.codec = codec = task.probe(_PROBE_STEPS, spare_seconds=_SECONDS / 2)
         mask = f"from {codec.mask_source}" if codec.mask_source else "none"
         yield Finding("mask", "mask", codec.mask_source, mask)
         cost = task.cost.wall / (task.fixed_lanes or 1)

@@ -1,7 +1,7 @@
 """Finding out by test whether copies disturb each other, and whether a seed fixes an episode.
 
-The reference is what one instance gives when it runs alone. Every test counts steps and none
-looks at the time, so the outcome is the same on any machine.
+The reference is what one instance gives when it runs alone. Every test counts steps, so the
+outcome is the same on any machine. Only a copy that hangs is found by the clock.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import itertools
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,13 +19,17 @@ import numpy as np
 
 from upside.core.codec import Codec
 from upside.core.errors import EnvironmentFault
+from upside.envs.exclusive import Patient, impatience
 from upside.envs.lane import close
 from upside.envs.pool import Lanes
-from upside.envs.random_play import MAIN, SIDE, SIDE_STEPS, RandomPlay
+from upside.envs.random_play import MAIN, SIDE, SIDE_STEPS, Borrowed, RandomPlay
 from upside.inspection.contents import ITERATOR, Contents, differences
 from upside.task.accounts import Accounts
 
-FEWEST_STEPS, MOST_STEPS = 48, 200
+FEWEST_STEPS, MOST_STEPS = 48, 200  # of the main play, unless it is still in its first episode
+_MOST_ALLOWED, _FURTHEST = 2_000, 20_000
+_WAIT = 10.0  # seconds for a second copy to start, beyond three times what the first took
+UNSEEN = "hidden state"  # the memory of which only an effect on a score was seen
 Snapshot = dict[str, Any]
 
 
@@ -65,8 +70,8 @@ class Cost(NamedTuple):
 
 
 def steps_for(budget: int) -> int:
-    """Return the length of the probe's main play for a job of this many steps."""
-    return min(max(budget // 10, FEWEST_STEPS), MOST_STEPS)
+    """Return the steps that the probe of a job of this size may spend on its main play."""
+    return min(max(budget // 10, FEWEST_STEPS), _MOST_ALLOWED)
 
 
 class Probe:
@@ -74,12 +79,14 @@ class Probe:
 
     main: RandomPlay
     side: RandomPlay
+    spare_seconds = 0.0  # if given, they set the reach: for a report, on which no result depends
 
     def __init__(
         self, codec: Codec, steps: int, accounts: Accounts, shared_state: Callable[[], Snapshot]
     ) -> None:
-        self._codec, self._steps, self._accounts = codec, steps, accounts
-        self._replayed = max(steps // 2, SIDE_STEPS)
+        self._codec, self._steps, self._accounts = codec, min(steps, MOST_STEPS), accounts
+        self._replayed = max(self._steps // 2, SIDE_STEPS)
+        self._reach = steps // 2  # for which the first episode is followed, and then replayed
         self._shared_state = shared_state
         self._snapshots: list[Snapshot] = []
         self._instance: Snapshot = {}  # after the main play's first reset
@@ -102,13 +109,17 @@ class Probe:
         seeded = again.matches(self.main) and not self.main.drawn_from
         return Traits(seeded=seeded, repeatable=seeded)
 
-    def traits(self, env: Any, make: Callable[[], Any] | None) -> Traits:
-        """Test a new instance, beside others from `make` if there can be any."""
+    def traits(self, env: Any, make: Callable[[], Any] | None, opened: float) -> Traits:
+        """Test a new instance, beside others from `make` if there can be any.
+
+        `opened` is the time at which its making began.
+        """
+        self._opened = opened
         self.env, self.side = env, self.play(env, SIDE).run(SIDE_STEPS)
         self._look()
         self.main = self.play(env).run(0)
-        self._instance, at_reset = Contents(env, "self").values, self._look()
-        self.main.run(self._steps)
+        self._instance, at_reset = _held_by(env), self._look()
+        self._run_main(self._steps)
         later = self._look()
 
         again = self.play(env).run(0)
@@ -142,6 +153,11 @@ class Probe:
             shared |= company.failed
             shared |= not company.alike if repeatable else bool(self.changing - self._tallies())
 
+        if make and shared and repeatable and not self.side.episodes:
+            # Processes may share the state too, so their check needs an ending as well.
+            self.side = self.play(self._renewed(make), SIDE).run(SIDE_STEPS)
+            self.side.finish_an_episode(max(self._reach, self._steps))
+
         first, second = (self.play(self.env, MAIN, seed).run(0) for seed in (0, 1))
         seeded &= first.matches(second)
         if drawn_from := self.main.drawn_from:
@@ -153,7 +169,8 @@ class Probe:
     def drift(self, env: Any) -> tuple[str, ...]:
         """Name what sets a used copy apart from the reference, where the probe saw nothing."""
         again = self.play(env).run(0)
-        changed = self._remembered(env) | differences(self._snapshots[1], self._shared_state())
+        outside = differences(self._snapshots[1], self._shared_state())
+        changed = self._remembered(env) | (outside - self._tallies())
         if not again.run(SIDE_STEPS).matches(self.main):
             changed.add("its simulator")
         return _named(changed)
@@ -173,12 +190,21 @@ class Probe:
 
     def disturb_each_other(self, env: Any, other: Any) -> bool:
         """Test two copies that exist already."""
-        self.main, again = (self.play(env).run(self._replayed) for _ in range(2))
+        self.main = self.play(env)
+        self._run_main(self._replayed)
+        again = self.play(env).run(self._replayed)
         beside, third = self.play(other, SIDE), self.play(env)
         for step in range(SIDE_STEPS):
             third.run(step)
             beside.run(step)
-        return again.matches(self.main) and not third.matches(self.main)
+        return again.matches(self.main) and not third.run(self._replayed).matches(self.main)
+
+    def _run_main(self, steps: int) -> None:
+        """Play on to an ending if one is in reach, since a reward may only come there."""
+        self.main.run(steps)
+        if self.spare_seconds:
+            self._reach = min(int(self.spare_seconds / Cost.of(self.main).wall), _FURTHEST)
+        self._replayed = max(self._replayed, self.main.finish_an_episode(self._reach))
 
     def _side_play_of(self, env: Any) -> RandomPlay:
         try:
@@ -189,12 +215,15 @@ class Probe:
     def _in_company(self, again: RandomPlay, make: Callable[[], Any]) -> _Company:
         """Go on with a replay while another copy is made, repeats the side play, and is closed."""
         again.run(1)
+        allowed = _WAIT + 3 * (time.monotonic() - self._opened)
         try:
-            other = make()
+            with impatience(allowed):
+                other = make()
         except EnvironmentFault:
             return _Company(exclusive=True)
         try:
-            beside = self.play(other, SIDE).run(0)
+            with impatience(allowed):
+                beside = self.play(other, SIDE).run(0)
         except EnvironmentFault:
             close(other, used=False)
             return _Company(exclusive=True, intruded=True)
@@ -219,7 +248,7 @@ class Probe:
     def _renewed(self, make: Any) -> Any:
         close(self.env)
         self.env = None
-        self.env = make()
+        self.env = Patient.of(make)
         return self.env
 
     def _look(self) -> Snapshot:
@@ -227,7 +256,7 @@ class Probe:
         return self._snapshots[-1]
 
     def _remembered(self, env: Any) -> set[str]:
-        now = Contents(env, "self").values
+        now = _held_by(env)
         return differences(self._instance, now) | {p for p, v in now.items() if v is ITERATOR}
 
     def _tallies(self) -> set[str]:
@@ -251,6 +280,12 @@ class _Company(NamedTuple):
     exclusive: bool = False  # the second could not start
     intruded: bool = False  # it was made and closed, which the first may have suffered from
     at_reset: Snapshot | None = None  # the shared state after its reset
+
+
+def _held_by(env: Any) -> Snapshot:
+    while isinstance(env, Borrowed | Patient):
+        env = env.env
+    return Contents(env, "self").values
 
 
 def _named(paths: set[str]) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import time
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -17,6 +18,7 @@ from upside.core.options import EnvOptions
 from upside.core.protocols import Env, Perception
 from upside.core.spaces import lies_within
 from upside.envs.description import describe, is_compiled
+from upside.envs.exclusive import Patient
 from upside.envs.lane import close, env_name
 from upside.envs.pool import Lanes, Pool
 from upside.envs.random_play import Borrowed, GlobalGenerators, unscaled
@@ -58,6 +60,7 @@ class Task(contextlib.AbstractContextManager):
         self._root = source.factory.function if source.factory else type(source.instance)
         self._variables = Variables()
         self._variables.follow([self._root, source.factory and source.factory.kwargs])
+        self._opened = time.monotonic()
         self._first = env = source.make() if source.make else source.instance
         self._owns_first, self._pristine = bool(source.make), None
         with self.closing:
@@ -119,7 +122,7 @@ class Task(contextlib.AbstractContextManager):
         limit = self.codec.limit if limited or codec.limited else codec.limit
         self.codec = dataclasses.replace(codec, limit=limit, limited=limited)
 
-    def probe(self, steps: int, plain: bool = False) -> Codec:
+    def probe(self, steps: int, plain: bool = False, spare_seconds: float = 0.0) -> Codec:
         """Play at random to learn the traits. Return the codec with the scales that were seen.
 
         A `plain` environment is known to have no traits.
@@ -127,9 +130,10 @@ class Task(contextlib.AbstractContextManager):
         as_it_is = dataclasses.replace(self.codec, delay_rewards=False, info_metrics=())
         self.probed_codec, self._plain = as_it_is, plain or bool(self.compiled)
         self._probe = probe = Probe(as_it_is, steps, self.accounts, self._shared_state)
+        probe.spare_seconds = spare_seconds
         with self.accounts.spending("probing"):
             if self.vector is not None:
-                self.traits = self._probe_vector(probe, as_it_is)
+                self.traits = self._probe_vector(probe, as_it_is, steps)
             elif self._plain:
                 with contextlib.closing(Pool(1, unscaled(as_it_is), self.make)) as lanes:
                     probe.record(self.accounts.watch(lanes))
@@ -141,13 +145,13 @@ class Task(contextlib.AbstractContextManager):
         self._generators = GlobalGenerators.now()
         return calibrated(self.codec, probe.main)
 
-    def _probe_vector(self, probe: Probe, codec: Codec) -> Traits:
+    def _probe_vector(self, probe: Probe, codec: Codec, steps: int) -> Traits:
         copies = getattr(getattr(self.vector, "unwrapped", None), "envs", [])
         if len(copies) > 1 and isinstance(self.vector.unwrapped, gym.vector.SyncVectorEnv):
             inner = describe(
                 copies[0], Perception(drop_keys=codec.perception.drop_keys), None, False
             )
-            if Probe(inner, 0, self.accounts, dict).disturb_each_other(*copies[:2]):
+            if Probe(inner, steps, self.accounts, dict).disturb_each_other(*copies[:2]):
                 raise UsageError(
                     f"the copies of {env_name(copies[0])} in this vector environment disturb each "
                     "other. Give a function that makes one, and each will get its own process."
@@ -167,15 +171,16 @@ class Task(contextlib.AbstractContextManager):
                     f"This instance of {env_name(original)} cannot be copied faithfully, so it "
                     "runs alone. Give a function that makes one, and many will run side by side."
                 )
-                return probe.traits(original, None)
+                return probe.traits(original, None, self._opened)
             self.make = functools.partial(copy.deepcopy, self._pristine)
             self._first, self._owns_first = self.make(), True
         try:
-            traits = probe.traits(self._first, self.make)
+            traits = probe.traits(self._first, self.make, self._opened)
         finally:
             self._first = probe.env
         if traits.exclusive:
             self.run_alone(f"Only one copy of {self.source.name} can run at a time.")
+            self.make = functools.partial(Patient.of, self.make)
         if not ((traits.exclusive and not traits.in_order) or traits.one_of_a_kind):
             close(self._first)
             if not traits.exclusive or self._can_be_made_again():
@@ -211,8 +216,7 @@ class Task(contextlib.AbstractContextManager):
     def audit(self, used: Any) -> None:
         """Note any memory that an instance shows, now that it has been played on for longer."""
         drawn = GlobalGenerators.now().differing(self._generators) - self._probe.main.used_in_reset
-        with self.accounts.spending("probing"):
-            self.note_memory(*self._probe.drift(used), *sorted(drawn))
+        self.note_memory(*self._probe.drift(used), *sorted(drawn))
 
     def note_memory(self, *names: str) -> None:
         self.traits = dataclasses.replace(self.traits, memory=names)

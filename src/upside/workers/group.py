@@ -50,10 +50,12 @@ class WorkerGroup:
             worker.send((self._parcel, probed, codec, spins))
         try:
             self._ask([ProbePlay(SIDE, 0), *[ProbePlay(MAIN, 0)] * (len(self.workers) - 1)])
-            for steps in range(1, SIDE_STEPS + 1):
+            for steps in itertools.count(1):
                 played, *_ = self._ask(
                     [ProbePlay(SIDE, steps), *[ProbePlay(MAIN, steps)] * in_company]
                 )
+                if steps >= SIDE_STEPS and len(played) >= len(side or ()):
+                    break
             self.steps_taken = sum(self._ask([ProbePlay(MAIN, None)] * len(self.workers)))
         except EnvironmentFault as error:
             return f"it fails in another process ({error})"
