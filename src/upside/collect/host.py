@@ -156,7 +156,7 @@ class HostCollector:
         return [played[job] for job in range(len(seeds))]
 
     def repeats_on(self, lanes: Lanes) -> bool:
-        """Whether the seed and actions of the last episode evaluated give the same, played alone."""
+        """Whether the last episode evaluated goes the same way when it is replayed alone."""
         (seed, episode), buffer = self._last_episode, lanes.buffer
         lanes.restart()
         buffer.next_seed[0], buffer.cut_at[:] = seed, self.lanes.buffer.cut_at[0]

@@ -73,6 +73,13 @@ class Step(NamedTuple):
     processor: float  # of those, the seconds that this process was busy
 
 
+class Reference(NamedTuple):
+    """How a play went on one instance."""
+
+    first: int  # the number of its first episode
+    checksums: list[int]
+
+
 def unscaled(codec: Codec) -> Codec:
     """Until the scales are known, a vast unit lets any finite number through to float32."""
     return dataclasses.replace(codec, origin=(0.0,), unit=(1e300,), rewards=RewardScale(unit=1e300))

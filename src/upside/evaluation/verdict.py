@@ -60,6 +60,11 @@ def pass_verdict(
             "An episode played beside other copies went differently when replayed alone, so these "
             "scores come from one instance. If copies share state, train again with n_envs=1."
         )
+    if task.traits.memory and task.has_one_instance:
+        remarks.append(
+            f"No new instance can be had, and reset does not restore {task.traits.memory[0]}, so "
+            "the policies may have met different episodes."
+        )
     for name, each in {"agent": result, **yardsticks}.items():
         remarks += cut_remark(each, _WHOSE[name])
     return Verdict(result, yardsticks, learned, tuple(remarks), task.accounts.totals())

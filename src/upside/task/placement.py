@@ -82,7 +82,7 @@ class Placement:
     def _check(self) -> str | None:
         task, self._checked = self._task, True
         assert self._group
-        refusal = self._group.check(task.probed_codec, task.codec, task.side_play, self.isolated)
+        refusal = self._group.check(task.probed_codec, task.codec, task.reference, self.isolated)
         with task.accounts.spending("probing"):
             task.accounts.add(self._group.steps_taken)
         if refusal:

@@ -22,7 +22,7 @@ from upside.core.errors import EnvironmentFault
 from upside.envs.exclusive import Patient, impatience
 from upside.envs.lane import close
 from upside.envs.pool import Lanes
-from upside.envs.random_play import MAIN, SIDE, SIDE_STEPS, Borrowed, RandomPlay
+from upside.envs.random_play import MAIN, SIDE, SIDE_STEPS, Borrowed, RandomPlay, Reference
 from upside.inspection.contents import ITERATOR, Contents, differences
 from upside.task.accounts import Accounts
 
@@ -86,6 +86,7 @@ class Probe:
     ) -> None:
         self._codec, self._steps, self._accounts = codec, min(steps, MOST_STEPS), accounts
         self._replayed = max(self._steps // 2, SIDE_STEPS)
+        self._together = SIDE_STEPS  # the steps for which two copies play side by side
         self._reach = steps // 2  # for which the first episode is followed, and then replayed
         self._shared_state = shared_state
         self._snapshots: list[Snapshot] = []
@@ -100,7 +101,7 @@ class Probe:
 
     def record(self, lanes: Lanes) -> None:
         """Make only the main play, where the environment's traits are known."""
-        self.main = self.side = RandomPlay(lanes).run(self._steps)
+        self.main = RandomPlay(lanes).run(self._steps)
 
     def vector_traits(self, open_lanes: Callable[[], Lanes]) -> Traits:
         """A vector environment can be neither copied nor made anew."""
@@ -153,11 +154,6 @@ class Probe:
             shared |= company.failed
             shared |= not company.alike if repeatable else bool(self.changing - self._tallies())
 
-        if make and shared and repeatable and not self.side.episodes:
-            # Processes may share the state too, so their check needs an ending as well.
-            self.side = self.play(self._renewed(make), SIDE).run(SIDE_STEPS)
-            self.side.finish_an_episode(max(self._reach, self._steps))
-
         first, second = (self.play(self.env, MAIN, seed).run(0) for seed in (0, 1))
         seeded &= first.matches(second)
         if drawn_from := self.main.drawn_from:
@@ -174,6 +170,12 @@ class Probe:
         if not again.run(SIDE_STEPS).matches(self.main):
             changed.add("its simulator")
         return _named(changed)
+
+    def reference(self, traits: Traits) -> Reference | None:
+        """Return what a new instance in another process must repeat, if one can."""
+        if traits.seeded and traits.repeatable:
+            return Reference(MAIN, self.main.checksums[: self._together + 1])
+        return Reference(SIDE, self.side.checksums) if traits.repeatable else None
 
     def copies_faithfully(self, env: Any, pristine: Any) -> bool:
         """Whether deep copies of an instance play as it does.
@@ -194,7 +196,7 @@ class Probe:
         self._run_main(self._replayed)
         again = self.play(env).run(self._replayed)
         beside, third = self.play(other, SIDE), self.play(env)
-        for step in range(SIDE_STEPS):
+        for step in range(self._together):
             third.run(step)
             beside.run(step)
         return again.matches(self.main) and not third.run(self._replayed).matches(self.main)
@@ -204,7 +206,8 @@ class Probe:
         self.main.run(steps)
         if self.spare_seconds:
             self._reach = min(int(self.spare_seconds / Cost.of(self.main).wall), _FURTHEST)
-        self._replayed = max(self._replayed, self.main.finish_an_episode(self._reach))
+        self._together = max(self.main.finish_an_episode(self._reach), SIDE_STEPS)
+        self._replayed = max(self._replayed, self._together)
 
     def _side_play_of(self, env: Any) -> RandomPlay:
         try:
@@ -230,7 +233,7 @@ class Probe:
         at_reset = self._look()
         with contextlib.suppress(EnvironmentFault):
             try:
-                for step in range(1, SIDE_STEPS + 1):
+                for step in range(1, self._together + 1):
                     again.run(min(step + 1, self._replayed - 2))
                     beside.run(step)
             finally:

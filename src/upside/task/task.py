@@ -21,7 +21,7 @@ from upside.envs.description import describe, is_compiled
 from upside.envs.exclusive import Patient
 from upside.envs.lane import close, env_name
 from upside.envs.pool import Lanes, Pool
-from upside.envs.random_play import Borrowed, GlobalGenerators, unscaled
+from upside.envs.random_play import Borrowed, GlobalGenerators, Reference, unscaled
 from upside.envs.source import PortableId, Source
 from upside.envs.vector import VectorLanes, is_vector, lane_count
 from upside.inspection.contents import Contents
@@ -94,7 +94,7 @@ class Task(contextlib.AbstractContextManager):
             self._registration = PortableId(known.pop())
         if self.source.make and self.source.factory and self.source.factory.holds(env):
             self._owns_first = False  # such as `lambda: env`
-        return self.source.make if self.source.make and self._owns_first else lambda: Borrowed(env)
+        return (self._owns_first and self.source.make) or functools.partial(Borrowed, env)
 
     def _close_first(self) -> None:
         if self._owns_first and self._first is not None:
@@ -238,9 +238,13 @@ class Task(contextlib.AbstractContextManager):
         return Parcel.of(env, options, self._registration, self._variables.originals)
 
     @property
-    def side_play(self) -> list[int] | None:
-        """The checksums that a new instance must reproduce, if one can."""
-        return self._probe.side.checksums if self.traits.repeatable else None
+    def reference(self) -> Reference | None:
+        return self._probe.reference(self.traits)
+
+    @property
+    def has_one_instance(self) -> bool:
+        """Whether no new one can be had."""
+        return self.vector is not None or getattr(self.make, "func", None) is Borrowed
 
     def opened[Counted: Lanes](self, lanes: Counted) -> Counted:
         """Count the steps of some lanes, and close them with the task."""

@@ -13,7 +13,7 @@ from upside.core.errors import EnvironmentFault
 from upside.core.machine import cores
 from upside.core.reports import Episode
 from upside.envs.lane import LaneGroup
-from upside.envs.random_play import MAIN, SIDE, SIDE_STEPS
+from upside.envs.random_play import MAIN, SIDE, SIDE_STEPS, Reference
 from upside.envs.step_buffer import StepBuffer
 from upside.workers.main import ProbePlay
 from upside.workers.parcel import Parcel
@@ -36,11 +36,11 @@ class WorkerGroup:
         self._parcel, self._started = parcel, False
 
     def check(
-        self, probed: Codec, codec: Codec, side: Sequence[int] | None, in_company: bool
+        self, probed: Codec, codec: Codec, reference: Reference | None, in_company: bool
     ) -> str | None:
         """Wait for the workers, and return any reason not to use them.
 
-        The first repeats the probe's side play, whose checksums are given if it can be repeated.
+        The first repeats a play of the probe's, which is given if it can be repeated.
         With `in_company` the second plays something else between its steps. `probed` is the codec
         of that play, and `codec` that of the lanes.
         """
@@ -48,18 +48,21 @@ class WorkerGroup:
         for worker in self.workers:
             worker.channel.spins = spins
             worker.send((self._parcel, probed, codec, spins))
+        first, wanted = reference or (SIDE, [])
+        other = MAIN if first == SIDE else SIDE
         try:
-            self._ask([ProbePlay(SIDE, 0), *[ProbePlay(MAIN, 0)] * (len(self.workers) - 1)])
+            self._ask([ProbePlay(first, 0), *[ProbePlay(other, 0)] * (len(self.workers) - 1)])
             for steps in itertools.count(1):
                 played, *_ = self._ask(
-                    [ProbePlay(SIDE, steps), *[ProbePlay(MAIN, steps)] * in_company]
+                    [ProbePlay(first, steps), *[ProbePlay(other, steps)] * in_company]
                 )
-                if steps >= SIDE_STEPS and len(played) >= len(side or ()):
+                if steps >= SIDE_STEPS and len(played) >= len(wanted):
                     break
             self.steps_taken = sum(self._ask([ProbePlay(MAIN, None)] * len(self.workers)))
         except EnvironmentFault as error:
             return f"it fails in another process ({error})"
-        return None if side in (None, played) else "it behaves differently in another process"
+        same = played[: len(wanted)] == wanted
+        return None if same else "it behaves differently in another process"
 
     def _ask(self, messages: Sequence[Any]) -> list[Any]:
         asked = list(zip(self.workers, messages, strict=False))
