@@ -19,7 +19,8 @@ import upside
 from upside.core.options import EnvOptions
 from upside.core.protocols import Perception
 from upside.envs.source import resolve
-from upside.evaluation.evaluator import evaluation_seeds
+from upside.evaluation.evaluator import Evaluator, evaluation_seeds
+from upside.evaluation.scoring import Quota, final_scores
 from upside.inspection.contents import Contents
 from upside.task import probe
 from upside.task.check import inspect_environment
@@ -199,6 +200,7 @@ def test_a_well_behaved_environment_passes_the_audit(kind):
 
         def __init__(self):
             Counted.made += 1
+            self.number = Counted.made
 
     with opened(Counted) as task:
         task.probe(FEWEST_STEPS)
@@ -213,6 +215,36 @@ def test_the_verdict_says_when_it_rests_on_the_instance_that_trained():
     env = odd_envs.Calendar()
     env.rows = (row for row in itertools.count())
     assert "No new instance" in train(env, steps=200).verdict.remarks[-1]
+
+
+def test_no_probe_uses_up_the_data_of_the_only_instance():
+    class Reading(odd_envs.Calendar):
+        def __init__(self):
+            self.days = (day for day in range(4))
+
+        def reset(self, *, seed=None, options=None):
+            self.day = next(self.days)
+            return super().reset(seed=seed)
+
+    assert upside.evaluate(sorter(), Reading(), episodes=4).returns.tolist() == [-6, -12, -18, -24]
+
+
+@pytest.mark.slow
+def test_random_play_is_scored_on_no_more_days_than_the_agent():
+    class Fragile(odd_envs.Calendar):
+        rounds = 100
+
+        def step(self, action):
+            wrong = action != (self.lean > 0)
+            observation, reward, over, *rest = super().step(action)
+            return observation, reward, over or wrong, *rest
+
+    with opened(Fragile) as task:
+        task.probe(FEWEST_STEPS)
+        policy, quota = sorter().policy, Quota(most=40, fewest=5, steps=200)
+        task.adopt(sorter().codec)
+        agent, others = final_scores(Evaluator(task, task.single), policy, policy, False, quota)
+    assert len(others["random"].returns) == len(agent.returns) < 40
 
 
 @pytest.mark.parametrize("span", [np.timedelta64(15, "m"), np.timedelta64("NaT", "s")])

@@ -56,7 +56,7 @@ def task_for(agent: Agent, env: Any, options: EnvOptions, probing: int = 0) -> I
         env, options = recorded_environment(agent.folder, options)
     with Task(resolve(env, options), agent.codec.perception, options) as task:
         task.adopt(agent.codec)
-        if probing or _record(agent.folder):
+        if (probing or _record(agent.folder)) and not task.spare_the_probe():
             task.probe(probing or FEWEST_STEPS)
             if changed := changes_since(agent, task):
                 warnings.warn(f"{changed}.", UpsideWarning, stacklevel=5)

@@ -41,7 +41,7 @@ def final_scores(
         random = _score(evaluator, random_policy, True, quota)
         agent = _score(evaluator, policy, sampling, quota)
         start = _score(evaluator, untrained, sampling, quota._replace(most=len(agent.returns)))
-        return agent, {"random": random, "untrained": start}
+        return agent, {"random": _first(random, len(agent.returns)), "untrained": start}
     agent = _score(evaluator, policy, sampling, quota)
     if not evaluator.audit():
         return final_scores(evaluator, policy, untrained, sampling, quota)
@@ -50,6 +50,14 @@ def final_scores(
         "random": _score(evaluator, random_policy, True, same, agent),
         "untrained": _score(evaluator, untrained, sampling, same, agent),
     }
+
+
+def _first(result: Evaluation, count: int) -> Evaluation:
+    """Leave out the later days, on which the agent was not scored."""
+    metrics = {name: values[:count] for name, values in result.by_episode.items()}
+    lengths = result.lengths[:count]
+    cut = min(result.cut, int((lengths == result.lengths.max()).sum()))
+    return Evaluation(result.returns[:count], lengths, metrics, cut)
 
 
 def _score(

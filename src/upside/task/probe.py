@@ -91,6 +91,7 @@ class Probe:
         self._shared_state = shared_state
         self._snapshots: list[Snapshot] = []
         self._instance: Snapshot = {}  # after the main play's first reset
+        self._individual: set[str] = set()  # paths in which new copies differ, such as an id
         self.changing: set[str] = set()  # paths in the shared state that the environment writes
         self.env: Any = None  # the instance that is still open
 
@@ -115,7 +116,7 @@ class Probe:
 
         `opened` is the time at which its making began.
         """
-        self._opened = opened
+        self._opened, self._when_made = opened, _held_by(env)
         self.env, self.side = env, self.play(env, SIDE).run(SIDE_STEPS)
         self._look()
         self.main = self.play(env).run(0)
@@ -166,7 +167,7 @@ class Probe:
         """Name what sets a used copy apart from the reference, where the probe saw nothing."""
         again = self.play(env).run(0)
         outside = differences(self._snapshots[1], self._shared_state())
-        changed = self._remembered(env) | (outside - self._tallies())
+        changed = (self._remembered(env) - self._individual) | (outside - self._tallies())
         if not again.run(SIDE_STEPS).matches(self.main):
             changed.add("its simulator")
         return _named(changed)
@@ -224,6 +225,7 @@ class Probe:
                 other = make()
         except EnvironmentFault:
             return _Company(exclusive=True)
+        self._individual = differences(self._when_made, _held_by(other))
         try:
             with impatience(allowed):
                 beside = self.play(other, SIDE).run(0)

@@ -24,7 +24,7 @@ from upside.envs.pool import Lanes, Pool
 from upside.envs.random_play import Borrowed, GlobalGenerators, Reference, unscaled
 from upside.envs.source import PortableId, Source
 from upside.envs.vector import VectorLanes, is_vector, lane_count
-from upside.inspection.contents import Contents
+from upside.inspection.contents import ITERATOR, Contents
 from upside.inspection.variables import Variables
 from upside.task.accounts import Accounts
 from upside.task.identity import Identity, behaviour_of, code_of
@@ -144,6 +144,18 @@ class Task(contextlib.AbstractContextManager):
         self.identity = Identity(code, behaviour_of(probe.main) if fixed else None)
         self._generators = GlobalGenerators.now()
         return calibrated(self.codec, probe.main)
+
+    def spare_the_probe(self) -> bool:
+        """Play without one, if it would use up the data of an instance that cannot be copied."""
+        if not self.has_one_instance or self.vector is not None:
+            return False
+        if not any(value is ITERATOR for value in Contents(self._first).values.values()):
+            return False
+        with contextlib.suppress(Exception):
+            copy.deepcopy(self._first)
+            return False
+        self.traits, self.fixed_lanes = Traits(seeded=False, repeatable=False, exclusive=True), 1
+        return True
 
     def _probe_vector(self, probe: Probe, codec: Codec, steps: int) -> Traits:
         copies = getattr(getattr(self.vector, "unwrapped", None), "envs", [])
