@@ -50,8 +50,8 @@ def follow(reports: Generator[Report], view: View) -> Finished:
         for report in reports:
             try:
                 view.show(report)
-            except KeyboardInterrupt as interrupt:
-                reports.throw(interrupt)
+            except BaseException as failure:  # such as Ctrl-C, or a closed pipe
+                reports.throw(failure)
     assert isinstance(report, Finished)
     return report
 
@@ -69,7 +69,11 @@ def with_objects(options: Mapping[str, Any]) -> dict[str, Any]:
 def _trained(reports: Generator[Report], progress: bool) -> Agent:
     view = best_view() if progress else View()
     finished = follow(reports, view)
-    view.say(verdict_text(finished.verdict))
+    try:
+        view.say(verdict_text(finished.verdict))
+    except BaseException as failure:
+        failure.agent = finished.agent  # type: ignore[attr-defined]
+        raise
     return finished.agent
 
 

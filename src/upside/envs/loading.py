@@ -9,22 +9,26 @@ import importlib.util
 import os
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from upside.core.errors import EnvironmentFault, UsageError, unknown
+from upside.envs.data_files import DataFiles, file_digest
 from upside.inspection.contents import digest
 from upside.inspection.variables import is_users
 
 _PROJECT_MARKS = ("pyproject.toml", "setup.py", ".git")
+_Files = dict[str, tuple[str, str | None]]  # the path and digest of each module
 
 
 class _Import(NamedTuple):
     module: ModuleType
     folders: list[str]  # that it needs on the path
-    files: dict[str, tuple[str, str | None]]  # the path and digest of each module that it brought
+    files: _Files  # of the modules that it brings, at once or when its functions run
+    borrowed: _Files  # of those that it found imported, whose variables the program may have set
+    data: dict[str, str | None]  # the digest of each file that they read meanwhile
 
 
 _imports: dict[str, _Import] = {}
@@ -59,7 +63,11 @@ def load_module(place: str) -> ModuleType:
     if place.endswith(".py") and not os.path.isfile(place):
         raise UsageError(f"there is no file {place}")
     for name, earlier in list(_imports.items()):
-        if any(file_digest(file) != known for file, known in earlier.files.values()):
+        if _edited(earlier.borrowed.values()):
+            for helper in earlier.borrowed:
+                sys.modules.pop(helper, None)
+            _forget(name)
+        elif _edited([*earlier.files.values(), *earlier.data.items()]):
             _forget(name)
     if place not in _imports:
         try:
@@ -73,16 +81,24 @@ def load_module(place: str) -> ModuleType:
     return _imports[place].module
 
 
+def file_of(reference: str) -> str | None:
+    """Return the file of a reference that has been loaded, if that alone can stand for it."""
+    place = reference.rpartition(":")[0]
+    if place.endswith(".py"):
+        return place
+    module = sys.modules.get(place)
+    alone = module and not module.__package__ and place != "__main__" and is_users(place)
+    return getattr(module, "__file__", None) if alone else None
+
+
 def import_folders(place: str) -> list[str]:
     """Return the folders that a file's imports start from."""
     load_module(place)
     return _imports[place].folders
 
 
-def file_digest(file: str) -> str | None:
-    with contextlib.suppress(OSError):
-        return digest(Path(file).read_bytes())
-    return None
+def _edited(files: Iterable[tuple[str, str | None]]) -> bool:
+    return any(file_digest(file) != known for file, known in files)
 
 
 def _forget(place: str) -> None:
@@ -117,8 +133,8 @@ def _import(place: str) -> _Import:
     path = Path(place) if place.endswith(".py") else None
     name, folders = _name_and_folders(path) if path else (place, [os.getcwd()])
     _forget_namesakes(folders)
-    before = set(sys.modules)
-    with _without_bytecode(), _own_arguments(place) as without_arguments:
+    before, data = set(sys.modules), DataFiles()
+    with data.watching(), _without_bytecode(), _own_arguments(place) as without_arguments:
         while True:
             _add_to_path(folders)
             try:
@@ -136,7 +152,39 @@ def _import(place: str) -> _Import:
     brought = filter(is_users, {module.__name__} | set(sys.modules) - before)
     paths = {name: getattr(sys.modules.get(name), "__file__", None) for name in brought}
     files = {name: (file, file_digest(file)) for name, file in paths.items() if file}
-    return _Import(module, folders, files)
+    borrowed: _Files = {}
+    for name, file in _helpers([file for file, _ in files.values()], folders).items():
+        if name not in files and is_users(name):
+            (borrowed if name in before else files)[name] = file, file_digest(file)
+    return _Import(module, folders, files, borrowed, {file: file_digest(file) for file in data})
+
+
+def _helpers(files: list[str], folders: list[str]) -> dict[str, str]:
+    """Return the modules in these folders that the files import, at any remove."""
+    found: dict[str, str] = {}
+    for file in files:
+        for name in _imported_by(file) - found.keys():
+            if helper := _module_file(name, folders):
+                found[name] = str(helper)
+                files.append(str(helper))
+    return found
+
+
+def _imported_by(file: str) -> set[str]:
+    names = set()
+    with contextlib.suppress(OSError, SyntaxError, ValueError):  # it may be compiled
+        for node in ast.walk(ast.parse(Path(file).read_bytes())):
+            if isinstance(node, ast.Import):
+                names |= {each.name for each in node.names}
+            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                names |= {node.module, *(f"{node.module}.{each.name}" for each in node.names)}
+    return names
+
+
+def _module_file(name: str, folders: list[str]) -> Path | None:
+    stems = (Path(folder, *name.split(".")) for folder in folders)
+    files = (file for stem in stems for file in (stem.with_suffix(".py"), stem / "__init__.py"))
+    return next(filter(os.path.exists, files), None)
 
 
 def _name_and_folders(path: Path) -> tuple[str, list[str]]:
@@ -165,11 +213,8 @@ def _forget_namesakes(folders: list[str], keeping: Any = ()) -> None:
     """Drop the imports from another project whose modules would hide those in these folders."""
     for place, earlier in list(_imports.items()):
         for name, (file, _) in earlier.files.items():
-            stems = (Path(folder, *name.split(".")) for folder in folders)
-            ours = [
-                p for s in stems for p in (s.with_suffix(".py"), s / "__init__.py") if p.exists()
-            ]
-            if ours and name not in keeping and ours[0].resolve() != Path(file).resolve():
+            ours = _module_file(name, folders)
+            if ours and name not in keeping and ours.resolve() != Path(file).resolve():
                 _forget(place)
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +39,36 @@ class Source:
     customised: bool = False  # whether it gets arguments
     factory: Factory | None = None  # the user's class or function, with those arguments
     given: Any = None  # as the user gave it
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """What the class or function is given, with a partial's positional arguments by name."""
+        if self.factory is None:
+            return {}
+        function = self.factory.function
+        if not isinstance(function, functools.partial):
+            return self.factory.kwargs
+        given = zip(parameters_of(function.func).values(), function.args, strict=False)
+        named = {p.name: value for p, value in given if p.kind is p.POSITIONAL_OR_KEYWORD}
+        return named | self.factory.kwargs
+
+    @property
+    def own_function(self) -> Any:
+        """The user's function that makes it, if it is more than a class with `arguments`."""
+        if self.factory is None or self.id:
+            return None
+        function = self.factory.function
+        named = len(self.arguments) - len(self.factory.kwargs)
+        if isinstance(function, functools.partial) and len(function.args) == named:
+            function = function.func
+        return None if isinstance(function, type) else function
+
+
+def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters
+    except ValueError:  # compiled code may have no signature
+        return inspect.signature(lambda **kwargs: None).parameters
 
 
 class PortableId(str):

@@ -19,7 +19,7 @@ from upside.evaluation.evaluator import LANES, Evaluator, evaluation_seeds
 from upside.storage.folder import RUN, RunFolder
 from upside.task.placement import MOST_PROCESSES, Placement, worth_starting
 from upside.task.probe import FEWEST_STEPS, steps_for
-from upside.task.record import Changes, Record, reopening
+from upside.task.record import Changes, Record, record_in, reopening
 from upside.task.task import Task
 
 _USUAL_LENGTH = 20  # steps an episode, for sizing the probe
@@ -28,7 +28,7 @@ _USUAL_LENGTH = 20  # steps an episode, for sizing the probe
 def _record(folder: Path | None) -> Record | None:
     if folder is None or not (folder / RUN).exists():
         return None
-    return RunFolder(folder).description()["environment"]
+    return record_in(RunFolder(folder).description())
 
 
 def recorded_environment[Opening: EnvOptions](

@@ -11,7 +11,7 @@ from upside.core.errors import UsageError
 from upside.core.protocols import Algorithm
 from upside.core.spec import Spec
 from upside.inspection.variables import Variables
-from upside.task.identity import code_of
+from upside.task.code import code_of
 from upside.training.presets import Named, class_of, with_encoder
 
 Entrants = Named | Sequence[Named] | Mapping[str, Named]

@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import os
-import sys
-from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from upside.core.secrets import without_secrets
-from upside.envs.loading import file_digest
 from upside.envs.random_play import RandomPlay
-from upside.inspection.contents import Contents, digest
-from upside.inspection.variables import Variables
+from upside.inspection.contents import digest
+from upside.task.code import Code
 from upside.task.probe import FEWEST_STEPS, MOST_STEPS
 
 _TOLERANCE = 1e-6  # machines round differently
 
 
 class Identity(NamedTuple):
-    code: str
+    code: Code
     behaviour: dict[str, Any] | None  # None where a seed does not fix it
 
     @classmethod
@@ -53,27 +48,3 @@ def behaviour_of(play: RandomPlay) -> dict[str, Any]:
     codec = play.lanes.local[0].codec
     perception = codec.perception.values(), play.lanes.buffer.lanes
     return {"perception": digest(repr(perception)), "sums": sums}
-
-
-def code_of(root: Any, variables: Variables, changing: Collection[str] = ()) -> str:
-    """Digest the files that code lies in and the values that it reads, wherever the project is.
-
-    Code without a file of its own, such as a script's or a lambda's, counts by its bytecode.
-    """
-    modules = (sys.modules.get(name) for name in variables.modules - {"__main__"})
-    files = [file for module in modules if (file := getattr(module, "__file__", None))]
-    folder = os.path.commonpath([os.path.dirname(file) for file in files]) if files else ""
-    parts = [str(file_digest(file)) for file in files]
-    for name, value in [("", root), *variables.items()]:
-        attribute = getattr(name, "attribute", "")
-        hidden = without_secrets({attribute: value})[attribute]
-        contents = Contents(hidden, whole=True)
-        written = {path.removeprefix(str(name)) for path in changing if path.startswith(str(name))}
-        within = tuple(f"{path}[" for path in written)
-        contents.values = {
-            path: held
-            for path, held in contents.values.items()
-            if not (path in written or path.startswith(within))
-        }
-        parts.append(attribute + contents.digest(without=os.path.dirname(folder) and folder))
-    return digest(repr(sorted(parts)))

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import functools
-import inspect
+import math
 import os
 import uuid
+from collections.abc import Mapping
+from inspect import Parameter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,9 +16,10 @@ from upside.core.errors import UsageError
 from upside.core.nesting import brief
 from upside.core.options import EnvOptions
 from upside.core.secrets import missing_secrets, without_secrets
-from upside.envs.source import Source, resolve
-from upside.inspection.contents import Contents
+from upside.envs.loading import file_of
+from upside.envs.source import Source, parameters_of, resolve
 from upside.storage.trust import is_trusted
+from upside.task.code import DATA_FILE, changed_parts, digest_without_secrets
 from upside.task.identity import Identity
 from upside.task.task import Task
 
@@ -27,18 +29,27 @@ Record = dict[str, Any]
 def record_of(task: Task, folder: Path) -> Record:
     """Describe a probed task for the run or study in `folder`."""
     source, (plain, objects) = task.source, _arguments(task.source)
-    place = (source.reference or "").rpartition(":")[0]
+    file = file_of(source.reference or "")
     return {
         "name": source.name,
         "reference": source.reference,
-        "file": os.path.relpath(place, folder.resolve()) if place.endswith(".py") else None,
+        "file": file and os.path.relpath(file, folder.resolve()),
         # As a Python literal, since JSON would turn tuples into lists and numeric keys into text.
         "env_kwargs": repr(plain) if plain else None,
         "objects": objects,
         "max_episode_steps": task.options.max_episode_steps,
+        "logs": source.given is None,  # they stand in for the environment
+        "time_limit": _time_limit(task),
         "identity": task.identity._asdict(),
         "id": uuid.uuid4().hex,
     }
+
+
+def record_in(description: dict[str, Any]) -> Record:
+    """Return the record of a run. In release 0.2.0 only its name shows that it was one of logs."""
+    record, data = description["environment"], description["options"].get("data")
+    named_after_them = data and Path(record["name"]).name == Path(data).name
+    return {"logs": bool(named_after_them) and record["reference"] is None} | record
 
 
 def reopening[Opening: EnvOptions](
@@ -46,12 +57,15 @@ def reopening[Opening: EnvOptions](
 ) -> tuple[str, Opening]:
     """Return the recorded environment, if this user named it, and options with its arguments."""
     reference = record["reference"]
+    if record.get("logs"):
+        raise UsageError("the run learned from logs alone, so give the environment")
     if reference is None:
         raise UsageError(f"the run cannot open {record['name']} by itself, so give the environment")
     if record.get("file") and (file := folder.resolve() / record["file"]).is_file():
         reference = f"{os.path.normpath(file)}:{reference.rpartition(':')[2]}"
     if not is_trusted(record):
-        arguments = f" with the arguments {record['env_kwargs']}" * bool(record["env_kwargs"])
+        shown = without_secrets(_recorded(record))
+        arguments = f" with the arguments {shown}" if shown else ""
         raise UsageError(
             "this run comes from elsewhere, and opening its environment would run "
             f"{reference}{arguments}. If you trust that, give it yourself, with "
@@ -64,8 +78,8 @@ def with_recorded_arguments[Opening: EnvOptions](
     record: Record, env: Any, options: Opening
 ) -> Opening:
     """Fill in the recorded arguments that are not given, as far as `env` takes them."""
-    given = getattr(env, "keywords", {}) if isinstance(env, functools.partial) else {}
-    given, takes = given | (options.env_kwargs or {}), _taker(env, options)
+    source = resolve(env, options)
+    given, takes = source.arguments, functools.partial(_takes, source)
     plain = {k: v for k, v in _recorded(record).items() if k not in given and takes(k)}
     objects = [name for name in record.get("objects", ()) if name not in given and takes(name)]
     if unstored := [*missing_secrets(plain), *objects]:
@@ -84,15 +98,17 @@ class Changes(NamedTuple):
 
     arguments: list[str]  # each in words
     behaviour: bool
-    code: bool
+    code: list[str]  # the files and variables
 
     @classmethod
     def of(cls, task: Task, record: Record) -> Changes:
+        if record.get("logs"):
+            return cls([], False, [])
         before = Identity.from_json(record.get("identity"))
         return cls(
             _changed_arguments(task, record),
             before is not None and not before.behaves_like(task.identity),
-            before is not None and before.code != task.identity.code,
+            changed_parts(before.code, task.identity.code) if before else [],
         )
 
     @property
@@ -105,54 +121,72 @@ class Changes(NamedTuple):
             return f"{name} has other arguments than the run recorded: {'; '.join(self.arguments)}"
         if self.behaviour:
             return f"{name} behaves otherwise than the run recorded, on the same seeds and actions"
-        return f"the code of {name} is not what the run recorded" if self.code else None
+        if not self.code:
+            return None
+        kind = "data" if self.code[0].startswith(DATA_FILE) else "code"
+        return f"the {kind} of {name} is not what the run recorded: {self.code[0]} has changed"
 
 
 def _recorded(record: Record) -> dict[str, Any]:
     return ast.literal_eval(record["env_kwargs"] or "{}")
 
 
+def _time_limit(task: Task) -> int | None:
+    return task.probed_codec.limit if task.probed_codec.limited else None
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether a literal gives the value back, with its types."""
+    if type(value) in (dict, list, tuple, set):
+        return all(map(_is_plain, value.items() if type(value) is dict else value))
+    if type(value) is float:
+        return math.isfinite(value)
+    return value is None or type(value) in (bool, int, str, bytes)
+
+
 def _arguments(source: Source) -> tuple[dict[str, Any], dict[str, str]]:
     """Return the arguments that are plain data, and a digest of each other one."""
-    plain, objects = {}, {}
-    for name, value in without_secrets(source.factory.kwargs if source.factory else {}).items():
-        try:
-            plain[name] = ast.literal_eval(repr(value))
-        except ValueError, SyntaxError:
-            objects[name] = Contents(value, whole=True).digest()
-    return plain, objects
+    values = without_secrets(source.arguments)
+    plain = {name: value for name, value in values.items() if _is_plain(value)}
+    return plain, {n: digest_without_secrets(v) for n, v in values.items() if n not in plain}
 
 
-def _taker(env: Any, options: EnvOptions) -> Any:
-    """Return a test of whether the environment takes an argument of some name."""
-    factory = resolve(env, options).factory
-    with contextlib.suppress(ValueError):
-        parameters = inspect.signature(factory.function).parameters if factory else {}
-        if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-            return lambda name: name in parameters
-    return lambda name: True
+def _parameters(source: Source) -> Mapping[str, Parameter]:
+    return parameters_of(source.factory.function) if source.factory else {}
+
+
+def _takes(source: Source, name: str) -> bool:
+    parameters = _parameters(source)
+    return name in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
 
 def _changed_arguments(task: Task, record: Record) -> list[str]:
-    plain, objects = _arguments(task.source)
-    before, now = without_secrets(_recorded(record)) | record.get("objects", {}), plain | objects
-    secrets = {*missing_secrets(before)} ^ {*missing_secrets(now)}
+    source, objects = task.source, record.get("objects", {})
+    before, now = without_secrets(_recorded(record)), without_secrets(source.arguments)
+    names = {*before, *objects} & now.keys()
     # Under another name, such as a lambda's, the same values may be passed out of our sight.
-    same_name = record["name"] == task.source.name and task.source.factory
-    if record["reference"] is None and "objects" not in record and not before:
-        same_name = False  # release 0.2.0 stored no arguments unless all were plain data
-    names = before.keys() | now.keys() if same_name else before.keys() & now.keys()
-    names -= secrets - (before.keys() & now.keys())
-    before["max_episode_steps"] = before.get("max_episode_steps", record["max_episode_steps"])
-    now["max_episode_steps"] = now.get("max_episode_steps", task.options.max_episode_steps)
+    # Release 0.2.0 stored no arguments unless all were plain data.
+    all_stored = record["reference"] is not None or "objects" in record or before
+    if record["name"] == source.name and source.factory and all_stored:
+        names |= {*before, *objects, *now} - {*missing_secrets(before), *missing_secrets(now)}
+    if "time_limit" in record:
+        limits = record["time_limit"], _time_limit(task)
+    else:
+        limits = record["max_episode_steps"], task.options.max_episode_steps
+    for values, limit in zip((before, now), limits, strict=True):
+        values.setdefault("max_episode_steps", limit)
+    defaults = {name: parameter.default for name, parameter in _parameters(source).items()}
 
-    def shown(values: dict[str, Any], name: str) -> str:
-        return brief(values[name]) if name in values else "not given"
+    def change(name: str) -> str | None:
+        old, new = (
+            values.get(name, defaults.get(name, Parameter.empty)) for values in (before, now)
+        )
+        if name in objects or not (_is_plain(new) or name not in now):
+            same = (objects.get(name) or digest_without_secrets(old)) == digest_without_secrets(new)
+            return None if same else f"{name} is another object"
+        if _is_plain(old) and _is_plain(new) and old == new:
+            return None
+        shown = [brief(values[name]) if name in values else "not given" for values in (before, now)]
+        return f"{name} was {shown[0]} and is {shown[1]}"
 
-    return [
-        f"{name} is another object"
-        if name in objects or name in record.get("objects", ())
-        else f"{name} was {shown(before, name)} and is {shown(now, name)}"
-        for name in sorted({*names, "max_episode_steps"})
-        if (name in before, before.get(name)) != (name in now, now.get(name))
-    ]
+    return list(filter(None, map(change, sorted({*names, "max_episode_steps"}))))

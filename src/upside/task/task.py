@@ -16,6 +16,7 @@ from upside.core.errors import EnvironmentFault, UsageError
 from upside.core.options import EnvOptions
 from upside.core.protocols import Env, Perception
 from upside.core.spaces import lies_within
+from upside.envs.data_files import DataFiles
 from upside.envs.description import describe, is_compiled
 from upside.envs.lane import close, env_name
 from upside.envs.pool import Lanes, Pool
@@ -25,7 +26,8 @@ from upside.envs.vector import VectorLanes, is_vector, lane_count
 from upside.inspection.contents import Contents
 from upside.inspection.variables import Variables
 from upside.task.accounts import Accounts
-from upside.task.identity import Identity, behaviour_of, code_of
+from upside.task.code import environment_code, layers_of
+from upside.task.identity import Identity, behaviour_of
 from upside.task.probe import Cost, Probe, Traits
 from upside.task.scales import calibrated
 from upside.workers.parcel import Parcel
@@ -55,10 +57,13 @@ class Task(contextlib.AbstractContextManager):
         self.closing = contextlib.ExitStack()
         self._open_lanes: list[Lanes] = []
         self._singles: list[Pool] = []
-        self._root = source.factory.function if source.factory else type(source.instance)
+        root = source.factory.function if source.factory else type(source.instance)
         self._variables = Variables()
-        self._variables.follow([self._root, source.factory and source.factory.kwargs])
-        self._first = env = source.make() if source.make else source.instance
+        self._variables.follow([root, source.factory and source.factory.kwargs])
+        self._data = DataFiles()
+        with self._data.watching():
+            self._first = env = source.make() if source.make else source.instance
+        self._layers = layers_of(env)
         self._owns_first, self._pristine = bool(source.make), None
         with self.closing:
             self.closing.callback(source.factory.restore if source.factory else lambda: None)
@@ -127,7 +132,7 @@ class Task(contextlib.AbstractContextManager):
         as_it_is = dataclasses.replace(self.codec, delay_rewards=False, info_metrics=())
         self.probed_codec, self._plain = as_it_is, plain or bool(self.compiled)
         self._probe = probe = Probe(as_it_is, steps, self.accounts, self._shared_state)
-        with self.accounts.spending("probing"):
+        with self.accounts.spending("probing"), self._data.watching():
             if self.vector is not None:
                 self.traits = self._probe_vector(probe, as_it_is)
             elif self._plain:
@@ -136,7 +141,9 @@ class Task(contextlib.AbstractContextManager):
             else:
                 self.traits = self._probe_copies(probe)
         self.cost, fixed = Cost.of(probe.main), self.traits.seeded and self.traits.repeatable
-        code = code_of(self._root, self._variables, probe.changing)
+        code = environment_code(
+            self.source, self._layers, self._variables, probe.changing, self._data
+        )
         self.identity = Identity(code, behaviour_of(probe.main) if fixed else None)
         self._generators = GlobalGenerators.now()
         return calibrated(self.codec, probe.main)

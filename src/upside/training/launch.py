@@ -13,6 +13,7 @@ from upside.core.errors import UsageError
 from upside.core.experience import Trajectory
 from upside.core.options import Options
 from upside.core.reports import Report
+from upside.core.spaces import lies_within
 from upside.datasets.dataset import Dataset, Playback
 from upside.datasets.experience import experience_of
 from upside.datasets.opening import open_logs
@@ -50,7 +51,7 @@ def training(
     start = WarmStart.open(options.start_from, algorithm, changes) if options.start_from else None
     if start:
         algorithm = start.settings(algorithm)
-        if env is None and not options.data:
+        if env is None and _needs_environment(options):
             env, options = recorded_environment(start.agent.folder, options)
     _check(env, options, folder)
     source = Source(str(options.data), None) if env is None else resolve(env, options)
@@ -77,8 +78,12 @@ def training(
         yield from trainer.begin(start, logs)
 
 
+def _needs_environment(options: Options) -> bool:
+    return bool(not options.data or options.steps or options.seconds or options.baseline)
+
+
 def _check(env: Any, options: Options, folder: RunFolder | None) -> None:
-    if env is None and (not options.data or options.steps or options.seconds or options.baseline):
+    if env is None and _needs_environment(options):
         raise UsageError(
             "name an environment. Only learning from data alone, with 0 steps, needs none."
         )
@@ -120,6 +125,8 @@ def _configure(
         task.codec = with_room_for_episodes(task, algorithm)
     if start and (changed := changes_since(start.agent, task)):
         task.notes.append(f"Starting from {start.shown}. Note that {changed}.")
+    if start and not lies_within(probed.action_space, task.codec.action_space):
+        task.notes.append(f"Actions stay within {task.codec.action_space}, as in {start.shown}.")
     if options.baseline:
         _try_baseline(task, options.baseline)
 

@@ -13,10 +13,18 @@ from upside.core.errors import UsageError
 from upside.core.options import ResumeOptions
 from upside.datasets.opening import open_logs
 from upside.envs.source import resolve
+from upside.storage import trust
 from upside.storage.files import reading
 from upside.storage.folder import POLICY, RESULT, RUN, RunFolder, versions
 from upside.task.probe import steps_for
-from upside.task.record import Changes, Record, reopening, with_recorded_arguments
+from upside.task.record import (
+    Changes,
+    Record,
+    record_in,
+    record_of,
+    reopening,
+    with_recorded_arguments,
+)
 from upside.task.task import Task
 from upside.training.checkpoint import has_checkpoint
 from upside.training.configuration import Configuration, compiled_env, copy_of, place
@@ -36,10 +44,7 @@ def resuming(run: str | os.PathLike[str], env: Any, given: ResumeOptions) -> Rep
         if not from_checkpoint and any((folder.path / name).exists() for name in (POLICY, RESULT)):
             raise UsageError(f"{folder.shown} has no checkpoint. {_new_run(folder)}")
         with reading(folder.path / RUN):
-            recorded, record = (
-                Configuration.from_json(description, given),
-                description["environment"],
-            )
+            recorded, record = Configuration.from_json(description, given), record_in(description)
         if env is None:
             env, given = reopening(record, folder.path, given)
         else:
@@ -68,6 +73,9 @@ def resuming(run: str | os.PathLike[str], env: Any, given: ResumeOptions) -> Rep
                 + " ".join([*task.notes, _new_run(folder)])
             )
         task.notes += _doubts(task, description["versions"])
+        if record["logs"]:  # from now on it has a task to keep to
+            trust.remember(record := record_of(task, folder.path))
+            folder.describe(description | {"environment": record})
 
         configuration = dataclasses.replace(
             recorded, codec=task.codec, options=options, compiled=compiled

@@ -82,7 +82,12 @@ class Trainer:
                 self.options.out,
                 self.options.seconds,
             )
-            yield from opening
+            try:
+                yield from opening
+            except BaseException as failure:
+                if hasattr(self, "_last"):  # nothing is saved, so `resume` opens the run again
+                    failure.agent = self._agent(self._last)  # type: ignore[attr-defined]
+                raise
             try:
                 yield from self._train()
                 self._checkpoint()
@@ -129,6 +134,7 @@ class Trainer:
         if start:
             loop.warm_start(start.agent.policy, start.trained_state())
         if logs is not None:
+            self._last = self._present()
             loop.imitate(logs)
         self._last = self._present()
         if self.folder:

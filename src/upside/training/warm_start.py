@@ -35,12 +35,18 @@ class WarmStart(NamedTuple):
         return algorithm if isinstance(algorithm, Algorithm) else self.agent.algorithm
 
     def codec(self, probed: Codec) -> Codec:
-        """Show the policy its numbers as it knows them. The rewards are the new task's."""
+        """Keep the policy's scale of observations and actions. The rewards are the new task's."""
         theirs = self.agent.codec
-        return dataclasses.replace(probed, origin=theirs.origin, unit=theirs.unit)
+        return dataclasses.replace(
+            probed, action_space=theirs.action_space, origin=theirs.origin, unit=theirs.unit
+        )
 
     def check(self, algorithm: Algorithm[Any], spec: Spec) -> None:
         """Refuse settings under which the old weights would not fit, or would act otherwise."""
+        if type(algorithm).warm_start is Algorithm.warm_start:
+            raise UsageError(
+                f"{algorithm.name} cannot start from another run: it has no warm_start"
+            )
         old, new = self.agent.algorithm.values(), algorithm.values()
         changed = [name for name in new if new[name] != old.get(name)]
         fresh = eval_shape(lambda: algorithm.policy(algorithm.init(spec, jax.random.key(0))))
