@@ -252,3 +252,11 @@ def test_a_start_under_wider_bounds_keeps_the_meaning_of_actions(capsys):
     second = train(wider, start_from="a", steps=1, progress=True)
     assert second.codec.action_space == first.codec.action_space
     assert "Actions stay within" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_run_with_a_damaged_checkpoint_can_be_started_from(capsys):
+    train(Sorter, steps=1, out="a")
+    os.truncate("a/checkpoint.safetensors", 500)
+    assert train(Sorter, start_from="a", steps=1, progress=True).verdict
+    assert "only the policy is taken over" in capsys.readouterr().err

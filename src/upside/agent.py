@@ -55,7 +55,8 @@ def algorithm_from_json(data: dict[str, Any], encoder: Any, kind: Any) -> Algori
         if encoder is None:
             raise UsageError(
                 f"this policy has its own encoder, {settings['encoder']}, and files hold no code. "
-                "Give it again: encoder=Name in Python, or --encoder file.py:Name."
+                "Give it again: encoder=Name in Python, or --encoder file.py:Name. "
+                "To train from it, give it as a setting: --set encoder=file.py:Name."
             )
         settings = settings | {"encoder": encoder}
     return kind(**settings)

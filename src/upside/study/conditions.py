@@ -83,8 +83,7 @@ class Conditions:
 
     def redacted(self, text: str) -> str:
         """Hide the secrets of the environment's arguments in a text that may quote them."""
-        factory = self.task.source.factory
-        return redacted(text, factory.kwargs if factory else {})
+        return redacted(text, self.task.source.arguments)
 
 
 def _choose(

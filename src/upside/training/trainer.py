@@ -130,9 +130,9 @@ class Trainer:
     def _begin(self, start: WarmStart | None, logs: Trajectory | None) -> Iterator[Report]:
         loop = self.loop.start()
         self.state = TrainerState(loop.budget, policies={"untrained": loop.policy()})
-        yield from self._notes()
         if start:
-            loop.warm_start(start.agent.policy, start.trained_state())
+            loop.warm_start(start.agent.policy, start.trained_state(self.task.notes))
+        yield from self._notes()
         if logs is not None:
             self._last = self._present()
             loop.imitate(logs)

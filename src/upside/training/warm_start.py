@@ -10,7 +10,7 @@ import jax
 
 from upside.agent import Agent, load
 from upside.core.codec import Codec
-from upside.core.errors import UsageError
+from upside.core.errors import Damaged, UsageError
 from upside.core.protocols import Algorithm, Perception
 from upside.core.spec import Spec
 from upside.maths.precision import eval_shape
@@ -58,9 +58,16 @@ class WarmStart(NamedTuple):
                 f"{' and '.join(binding or changed) or 'task of this shape'}"
             )
 
-    def trained_state(self) -> Any:
+    def trained_state(self, notes: list[str]) -> Any:
         """Return the state of the old run's checkpoint, which has the critic, if there is one."""
         agent = self.agent
         if agent.folder is None or not (agent.folder / CHECKPOINT).exists():
             return None
-        return read_state(agent.folder / CHECKPOINT, agent.algorithm, agent.codec.spec)
+        try:
+            return read_state(agent.folder / CHECKPOINT, agent.algorithm, agent.codec.spec)
+        except Damaged:
+            notes.append(
+                f"The checkpoint of {self.shown} is damaged or is another policy's, so only the "
+                "policy is taken over."
+            )
+            return None
