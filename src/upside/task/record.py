@@ -66,9 +66,10 @@ def reopening[Opening: EnvOptions](
     if not is_trusted(record):
         shown = without_secrets(_recorded(record))
         arguments = f" with the arguments {shown}" if shown else ""
+        found = "" if reference == record["reference"] else f" (found as {reference})"
         raise UsageError(
             "this run comes from elsewhere, and opening its environment would run "
-            f"{reference}{arguments}. If you trust that, give it yourself, with "
+            f"{record['reference']}{found}{arguments}. If you trust that, give it yourself, with "
             "--env and --env-kwargs or the arguments of those names."
         )
     return reference, with_recorded_arguments(record, reference, options)

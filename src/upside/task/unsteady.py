@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _CLOCKS = "time time_ns perf_counter monotonic ctime strftime now utcnow today"
-_PROCESS = "getpid getcwd cwd gethostname gettempdir mkdtemp mkstemp TemporaryDirectory"
+_PROCESS = "getpid gethostname mkdtemp mkstemp TemporaryDirectory"
 _CHANCE = "random default_rng urandom uuid1 uuid4 token_hex"
 _SOURCES = frozenset(f"{_CLOCKS} {_PROCESS} {_CHANCE}".split())
 _GROWING = ("append", "appendleft", "extend", "add", "setdefault")
@@ -49,11 +49,23 @@ def _written(node: ast.AST) -> set[str]:
         case ast.Attribute(ast.Name("self"), ctx=ast.Store()):
             return set()
         case ast.Attribute(ctx=ast.Store()):
-            return _names(node)
+            return _holders(node)
         case ast.Subscript(container, ctx=ast.Store()):
-            return _names(container)
+            return _holders(container)
         case ast.Call(ast.Attribute(container, method)) if method in _GROWING:
-            return _names(container)
+            return _holders(container)
+    return set()
+
+
+def _holders(node: ast.AST) -> set[str]:
+    """Return a and b, of a.b[c]."""
+    match node:
+        case ast.Name(name):
+            return {name}
+        case ast.Attribute(holder, name):
+            return {name} | _holders(holder)
+        case ast.Subscript(holder):
+            return _holders(holder)
     return set()
 
 
