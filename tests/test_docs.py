@@ -41,7 +41,8 @@ def blocks(page, *languages):
 
 def run_briefly(line):
     words = shlex.split(line, comments=True)
-    words += SHORTER.get(words[0], "").split()
+    if words[:2] != ["resume", "runs/study"]:  # a study keeps its budget
+        words += SHORTER.get(words[0], "").split()
     if words[0] in ("train", "compare", "tune") and "--data" not in words:
         words += ["--steps", "300"]
     words = [{"1000000": "300", "5": "2"}.get(word, word) for word in words]
@@ -73,6 +74,7 @@ def test_the_code_runs(name, monkeypatch):
     monkeypatch.setattr(upside, "train", lambda *given, **named: train(*given, **named | BRIEFLY))
     shutil.copytree(ROOT / "examples", "examples")
     Path("my_env.py").write_text(MY_ENV)
+    Path("mine.py").write_text("import upside\n\nclass Mine(upside.A2C): ...")
     (sample,) = [code for _, code in blocks(PAGES["logs"], "text")]
     Path("plant.csv").write_text(sample)
 

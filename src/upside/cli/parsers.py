@@ -44,7 +44,9 @@ def _add_agent(parser: Parser) -> None:
 def train(parser: Parser) -> None:
     """Train an agent, save the run and give a verdict."""
     parser.lists_settings = True
-    parser.add_argument("env", metavar="ENV", nargs="?", help=f"{_ENV} Optional with --data.")
+    parser.add_argument(
+        "env", metavar="ENV", nargs="?", help=f"{_ENV} Optional with --data or --from."
+    )
     parser.add_argument("--algo", metavar="NAME", help=_ALGORITHM)
     _add_set(parser, "Change the algorithm's settings.")
     parser.add_argument(

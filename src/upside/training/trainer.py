@@ -82,7 +82,12 @@ class Trainer:
                 self.options.out,
                 self.options.seconds,
             )
-            yield from opening
+            try:
+                yield from opening
+            except BaseException as failure:
+                if hasattr(self, "_last"):  # nothing is saved, so `resume` opens the run again
+                    failure.agent = self._agent(self._last)  # type: ignore[attr-defined]
+                raise
             try:
                 yield from self._train()
                 self._checkpoint()
@@ -125,10 +130,11 @@ class Trainer:
     def _begin(self, start: WarmStart | None, logs: Trajectory | None) -> Iterator[Report]:
         loop = self.loop.start()
         self.state = TrainerState(loop.budget, policies={"untrained": loop.policy()})
-        yield from self._notes()
         if start:
-            loop.warm_start(start.agent.policy, start.trained_state())
+            loop.warm_start(start.agent.policy, start.trained_state(self.task.notes))
+        yield from self._notes()
         if logs is not None:
+            self._last = self._present()
             loop.imitate(logs)
         self._last = self._present()
         if self.folder:

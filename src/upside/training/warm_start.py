@@ -10,7 +10,7 @@ import jax
 
 from upside.agent import Agent, load
 from upside.core.codec import Codec
-from upside.core.errors import UsageError
+from upside.core.errors import Damaged, UsageError
 from upside.core.protocols import Algorithm, Perception
 from upside.core.spec import Spec
 from upside.maths.precision import eval_shape
@@ -35,12 +35,18 @@ class WarmStart(NamedTuple):
         return algorithm if isinstance(algorithm, Algorithm) else self.agent.algorithm
 
     def codec(self, probed: Codec) -> Codec:
-        """Show the policy its numbers as it knows them. The rewards are the new task's."""
+        """Keep the policy's scale of observations and actions. The rewards are the new task's."""
         theirs = self.agent.codec
-        return dataclasses.replace(probed, origin=theirs.origin, unit=theirs.unit)
+        return dataclasses.replace(
+            probed, action_space=theirs.action_space, origin=theirs.origin, unit=theirs.unit
+        )
 
     def check(self, algorithm: Algorithm[Any], spec: Spec) -> None:
         """Refuse settings under which the old weights would not fit, or would act otherwise."""
+        if type(algorithm).warm_start is Algorithm.warm_start:
+            raise UsageError(
+                f"{algorithm.name} cannot start from another run: it has no warm_start"
+            )
         old, new = self.agent.algorithm.values(), algorithm.values()
         changed = [name for name in new if new[name] != old.get(name)]
         fresh = eval_shape(lambda: algorithm.policy(algorithm.init(spec, jax.random.key(0))))
@@ -52,9 +58,16 @@ class WarmStart(NamedTuple):
                 f"{' and '.join(binding or changed) or 'task of this shape'}"
             )
 
-    def trained_state(self) -> Any:
+    def trained_state(self, notes: list[str]) -> Any:
         """Return the state of the old run's checkpoint, which has the critic, if there is one."""
         agent = self.agent
         if agent.folder is None or not (agent.folder / CHECKPOINT).exists():
             return None
-        return read_state(agent.folder / CHECKPOINT, agent.algorithm, agent.codec.spec)
+        try:
+            return read_state(agent.folder / CHECKPOINT, agent.algorithm, agent.codec.spec)
+        except Damaged:
+            notes.append(
+                f"The checkpoint of {self.shown} is damaged or is another policy's, so only the "
+                "policy is taken over."
+            )
+            return None
