@@ -53,7 +53,7 @@ def outcome(run):
 def host_loop(env, algorithm, steps=10_000, seed=0, **options):
     """Give the training loop itself, for tests that look inside its state."""
     prepare_jax()
-    options = upside.Options(**options)
+    options = upside.Options(**{"workers": 0} | options)
     with Task(resolve(env, options), algorithm, options, options.delay_rewards) as task:
         task.codec = task.probe(FEWEST_STEPS)
         placement = Placement(task, algorithm.plan(task.codec.spec).lanes, steps)

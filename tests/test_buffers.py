@@ -183,9 +183,11 @@ def test_a_million_atari_steps_take_under_eight_gigabytes():
 def test_learning_never_copies_the_replay_store(prioritized):
     with host_loop(Counter, upside.DQN(buffer_size=2_000_000, prioritized=prioritized)) as loop:
         state, _, clock, guard = loop.position
-        learn = _learn.lower(
-            loop.algorithm, loop.seed, state, guard, next_experience(loop), clock
-        ).compile()
+        learn = (
+            jax.jit(_learn, static_argnums=0, donate_argnums=2)
+            .lower(loop.algorithm, loop.seed, state, guard, next_experience(loop), clock)
+            .compile()
+        )
     assert learn.memory_analysis().temp_size_in_bytes < state.tree.replay.slots.reward.nbytes / 2
 
 

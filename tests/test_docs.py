@@ -41,7 +41,7 @@ def blocks(page, *languages):
 
 def run_briefly(line):
     words = shlex.split(line, comments=True)
-    if words[:2] != ["resume", "runs/study"]:  # a study keeps its budget
+    if words[:2] != ["resume", "runs/own"]:  # a study keeps its budget
         words += SHORTER.get(words[0], "").split()
     if words[0] in ("train", "compare", "tune") and "--data" not in words:
         words += ["--steps", "300"]

@@ -119,7 +119,7 @@ class Fragile(Counter):
 def test_a_run_goes_on_exactly_once_its_environment_is_mended(whole, monkeypatch):
     monkeypatch.setattr(Fragile, "left", 2000)
     with pytest.raises(upside.EnvironmentFault) as failure:
-        train(Fragile, "a2c", steps=STEPS, out="run")
+        train(Fragile, "a2c", steps=STEPS, out="run", workers=0)
     assert failure.value.__notes__ == [
         "The run is saved up to step 1,536. To go on: upside resume run"
     ]
