@@ -54,6 +54,8 @@ def release_executables(configuration: Hashable, *jitted: Any) -> None:
 
     A jitted function otherwise keeps an executable for every static argument that it has met.
     """
+    if release_executables.cache_info().misses == 1:
+        return  # all that they hold is this configuration's own
     for function in jitted:
         function.clear_cache()
     # JAX's own caches hold on to a megabyte or two of each configuration's traces.
