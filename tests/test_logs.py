@@ -254,7 +254,7 @@ def test_without_an_environment_the_spaces_come_from_the_columns():
 
 @given(st.integers(0, 2**31))
 def test_encoding_an_action_inverts_decoding(seed):
-    space = Everything(choices=True, dials=True, pixels=False).action_space
+    space = Everything(discrete=True, continuous=True, pixels=False).action_space
     space.seed(seed)
     codec, action = ActionCodec(space), space.sample()
     assert_same(codec.members(codec.encode(action)[None])[0], dict(action), 1e-6)
@@ -262,7 +262,7 @@ def test_encoding_an_action_inverts_decoding(seed):
 
 def test_recorded_episodes_open_in_minari_with_exact_pixels_and_masks():
     def make():
-        return Everything(choices=True, dials=True, pixels=True)
+        return Everything(discrete=True, continuous=True, pixels=True)
 
     seen = []
 
