@@ -48,9 +48,17 @@ class Source:
         function = self.factory.function
         if not isinstance(function, functools.partial):
             return self.factory.kwargs
-        given = zip(parameters_of(function.func).values(), function.args, strict=False)
+        given = zip(_parameters_of(function.func).values(), function.args, strict=False)
         named = {p.name: value for p, value in given if p.kind is p.POSITIONAL_OR_KEYWORD}
         return named | self.factory.kwargs
+
+    @property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        return _parameters_of(self.factory.function) if self.factory else {}
+
+    def takes(self, name: str) -> bool:
+        """Whether it can be given an argument of this name."""
+        return any(p.name == name or p.kind is p.VAR_KEYWORD for p in self.parameters.values())
 
     @property
     def own_function(self) -> Any:
@@ -64,7 +72,7 @@ class Source:
         return None if isinstance(function, type) else function
 
 
-def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+def _parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     try:
         return inspect.signature(function).parameters
     except ValueError:  # compiled code may have no signature

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import inspect
 import itertools
 import os
 import subprocess
@@ -54,11 +53,9 @@ def _rendering(agent: Agent, env: Any, options: WatchOptions, mode: str) -> Task
         with task_for(agent, env, options):  # says what has changed since the run
             pass
     wanted = mode if mode in modes else "rgb_array"
-    if source.factory and wanted in modes:
-        parameters = inspect.signature(source.factory.function).parameters.values()
-        if any(p.name == "render_mode" or p.kind is p.VAR_KEYWORD for p in parameters):
-            kwargs = (options.env_kwargs or {}) | {"render_mode": wanted}
-            source = resolve(env, options.replace(env_kwargs=kwargs))
+    if wanted in modes and source.takes("render_mode"):
+        kwargs = (options.env_kwargs or {}) | {"render_mode": wanted}
+        source = resolve(env, options.replace(env_kwargs=kwargs))
     if wanted != mode:
         make = source.make or (lambda: sample)
         source = dataclasses.replace(source, make=functools.partial(_in_a_window, make))

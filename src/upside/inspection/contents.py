@@ -49,10 +49,9 @@ class Contents:
         self._whole, self._opaque = whole, opaque
         self._read(value, path, _DEPTH)
 
-    def digest(self, without: str = "") -> str:
-        """Return a short hash of the values, with a folder's name taken out of them."""
-        text = repr(self.values)
-        return digest(text.replace(without, "") if without else text)
+    def digest(self) -> str:
+        """Return a short hash of the values."""
+        return digest(repr(self.values))
 
     def _read(self, value: Any, path: str, depth: int) -> None:
         if value is None or type(value) in (bool, int, str, bytes):

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import ast
-import functools
 import math
 import os
 import uuid
-from collections.abc import Mapping
 from inspect import Parameter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +15,7 @@ from upside.core.nesting import brief
 from upside.core.options import EnvOptions
 from upside.core.secrets import missing_secrets, without_secrets
 from upside.envs.loading import file_of
-from upside.envs.source import Source, parameters_of, resolve
+from upside.envs.source import Source, resolve
 from upside.storage.trust import is_trusted
 from upside.task.code import DATA_FILE, changed_parts, digest_without_secrets
 from upside.task.identity import Identity
@@ -80,7 +78,7 @@ def with_recorded_arguments[Opening: EnvOptions](
 ) -> Opening:
     """Fill in the recorded arguments that are not given, as far as `env` takes them."""
     source = resolve(env, options)
-    given, takes = source.arguments, functools.partial(_takes, source)
+    given, takes = source.arguments, source.takes
     plain = {k: v for k, v in _recorded(record).items() if k not in given and takes(k)}
     objects = [name for name in record.get("objects", ()) if name not in given and takes(name)]
     if unstored := [*missing_secrets(plain), *objects]:
@@ -152,15 +150,6 @@ def _arguments(source: Source) -> tuple[dict[str, Any], dict[str, str]]:
     return plain, {n: digest_without_secrets(v) for n, v in values.items() if n not in plain}
 
 
-def _parameters(source: Source) -> Mapping[str, Parameter]:
-    return parameters_of(source.factory.function) if source.factory else {}
-
-
-def _takes(source: Source, name: str) -> bool:
-    parameters = _parameters(source)
-    return name in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-
-
 def _changed_arguments(task: Task, record: Record) -> list[str]:
     source, objects = task.source, record.get("objects", {})
     before, now = without_secrets(_recorded(record)), without_secrets(source.arguments)
@@ -176,7 +165,7 @@ def _changed_arguments(task: Task, record: Record) -> list[str]:
         limits = record["max_episode_steps"], task.options.max_episode_steps
     for values, limit in zip((before, now), limits, strict=True):
         values.setdefault("max_episode_steps", limit)
-    defaults = {name: parameter.default for name, parameter in _parameters(source).items()}
+    defaults = {name: parameter.default for name, parameter in source.parameters.items()}
 
     def change(name: str) -> str | None:
         old, new = (
