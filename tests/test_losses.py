@@ -84,9 +84,14 @@ def test_priorities_and_their_weights():
     assert compiled(importance_weights, floats(2, 8, 32), 0.5) == pytest.approx([1, 1 / 2, 1 / 4])
 
 
-def test_the_soft_target_takes_the_lower_critic_and_adds_the_entropy():
-    twins, log_prob = floats([10, 3], [6, 5]), floats(-2, 1)
-    found = compiled(losses.soft_q_target, floats(1, 2), floats(0.5, 0.25), twins, log_prob, 0.5)
+@pytest.mark.parametrize(("pessimism", "expected"), [(1, [6, 3]), (0, [8, 4]), (0.25, [7.5, 3.75])])
+def test_twins_are_valued_between_their_mean_and_the_lower(pessimism, expected):
+    assert compiled(losses.twin_value, floats([10, 3], [6, 5]), pessimism).tolist() == expected
+
+
+def test_the_soft_target_adds_the_entropy():
+    value, log_prob = floats(6, 3), floats(-2, 1)
+    found = compiled(losses.soft_q_target, floats(1, 2), floats(0.5, 0.25), value, log_prob, 0.5)
     assert found.tolist() == [1 + 0.5 * (6 + 1), 2 + 0.25 * (3 - 0.5)]
 
 

@@ -24,7 +24,7 @@ def test_the_folder_holds_settings_versions_metrics_and_figures():
     run, result = (
         json.loads(Path("run", name).read_text()) for name in ("run.json", "result.json")
     )
-    assert (run["format"], run["settings"]["gamma"], run["options"]["steps"]) == (1, 0.9, 1000)
+    assert (run["format"], run["settings"]["gamma"], run["options"]["steps"]) == (2, 0.9, 1000)
     assert {"upside", "jax", "gymnasium", "python"} <= run["versions"].keys()
     rows = [json.loads(line) for line in Path("run/metrics.jsonl").read_text().splitlines()]
     assert [row["steps"] for row in rows] == list(range(128, 1025, 128))

@@ -25,6 +25,7 @@ from upside.networks.layers import Dense
 from upside.storage.arrays import named_leaves
 
 LINEAR = {"net_arch": (), "normalize": False}
+BY_REWARD = LINEAR | {"value_unit": "reward"}
 LOG_2 = math.log(2)
 IDENTITY_CRITIC = {"networks.critic.head.layers.0.weight": 1}  # V(s) = s
 
@@ -38,7 +39,7 @@ def batch_of(spec, *, next_seen=0, next_mask=(True, True), discount=0.5, weight=
     step = jax.tree.map(lambda array: array[0], lane(".", spec, next_seen=next_seen, reward=6))
     after = step.next_time_step._replace(mask=np.array([next_mask[: spec.discrete_values]], bool))
     return Batch(
-        step.time_step, step.action, step.reward, discount, after, step.valid, None, 0, weight
+        step.time_step, step.action, step.reward, discount, after, 1, step.valid, None, 0, weight
     )
 
 
@@ -143,10 +144,11 @@ def test_new_return_statistics_leave_the_values_as_they_were():
 def test_action_values_are_in_units_of_the_rewards_root_mean_square():
     def observed(window):
         scale = ValueScale.empty().observe(window)
-        return scale.unit, scale.bounds(0.5)
+        return scale.reward_size, scale.return_size(6), scale.bounds(0.5, scale.reward_size)
 
-    unit, bounds = compiled(observed, lane(".. ", reward=[1, 7, 99]))
+    unit, by_return, bounds = compiled(observed, lane(".. ", reward=[1, 7, 99]))
     assert unit == pytest.approx(5) and bounds == pytest.approx((0, 7 / 5 * 2))
+    assert by_return == pytest.approx(math.sqrt((4 * 6 / 3) ** 2 + 9 * 6 / 2))
 
 
 def test_reinforce_credits_a_time_limit_with_the_critics_value():
@@ -187,14 +189,14 @@ Q_VALUES = {
     ],
 )
 def test_dqn_targets_take_the_best_legal_next_action(double, next_mask, highest, next_value):
-    algorithm = upside.DQN(**LINEAR, dueling=False, double=double, gamma=0.5, buffer_size=1)
+    algorithm = upside.DQN(**BY_REWARD, dueling=False, double=double, gamma=0.5, buffer_size=1)
     online, target, _ = blank_state(algorithm, DISCRETE, Q_VALUES).learner
     batch, scale = batch_of(DISCRETE, next_mask=next_mask), scale_of(2, high=highest)
     assert compiled(algorithm.targets, online, target, batch, scale) == 6 / 2 + 0.5 * next_value
 
 
 def test_dqn_weighs_its_loss_and_explores_only_legal_actions():
-    algorithm = upside.DQN(**LINEAR, dueling=False, buffer_size=1)
+    algorithm = upside.DQN(**BY_REWARD, dueling=False, buffer_size=1)
     state, batch = blank_state(algorithm, DISCRETE, Q_VALUES), batch_of(DISCRETE, weight=0.5)
     loss, (errors, _) = compiled(algorithm.loss, state.learner.online, batch, np.float32([1]))
     assert (loss, errors) == (0.5 * 9, 4 - 1)
@@ -204,20 +206,20 @@ def test_dqn_weighs_its_loss_and_explores_only_legal_actions():
     )
     noise = np.random.default_rng(0).uniform(0.01, 0.99, (50, DISCRETE.noise_size))
     policy = algorithm.replace(exploration_final_eps=0.5).policy(state)
-    assert not compiled(jax.vmap(lambda u: policy(None, seen, u)[1]), noise).any()
+    assert not compiled(jax.vmap(lambda u: policy(np.zeros(0), seen, u)[1]), noise).any()
 
 
 def test_dueling_adds_centred_advantages_to_the_states_value():
     bias = {"learner.online.head.layers.0.bias": [1, 5, 10]}
-    online = blank_state(upside.DQN(**LINEAR, buffer_size=1), DISCRETE, bias).learner.online
-    assert compiled(lambda: online(batch_of(DISCRETE).time_step)).tolist() == [[[8, 12]]]
+    online = blank_state(upside.DQN(**BY_REWARD, buffer_size=1), DISCRETE, bias).learner.online
+    assert compiled(lambda: online(np.zeros((1, 1)), np.ones((1, 2), bool))).tolist() == [[[8, 12]]]
 
 
 def test_one_dqn_iteration_sets_priorities_and_moves_the_target_network():
     """Q(s, a) is 4 and the reward is 1 unit, so δ is 3. Two steps move the target twice."""
     settings = {"n_envs": 1, "updates_per_step": 1, "learning_starts": 0, "batch_size": 4}
     settings |= {"target_update_interval": 1, "tau": 0.5, "learning_rate": 1e-9}
-    algorithm = upside.DQN(**LINEAR, **settings, dueling=False, prioritized=True, buffer_size=1)
+    algorithm = upside.DQN(**BY_REWARD, **settings, dueling=False, prioritized=True, buffer_size=1)
     state = blank_state(algorithm, DISCRETE, Q_VALUES | {"replay.priorities.highest": 1})
     after, metrics = compiled(
         algorithm.learn, state, lane("TT", reward=5), Clock(9.0), jax.random.key(0)
@@ -233,7 +235,7 @@ def test_one_dqn_iteration_sets_priorities_and_moves_the_target_network():
 )
 def test_one_sac_update(ent_coef, alpha, target_entropy, alpha_step):
     """With no noise, a = tanh(0) and log π(a) = −log σ − ½ log 2π, where log σ = 7/2 − 5."""
-    algorithm = upside.SAC(**LINEAR, ent_coef=ent_coef, tau=0.25, buffer_size=1)
+    algorithm = upside.SAC(**LINEAR, ent_coef=ent_coef, tau=0.25, pessimism=1, buffer_size=1)
     given = {"actor.head.layers.0.bias": [0, -0.7], "actor.log_temperature": math.log(0.25)}
     given |= {f"target.twins.{i}.layers.0.bias": value for i, value in enumerate((8, 4))}
     given |= {"target.twins.1.layers.0.weight": [[1], [0]]}  # Q_target = 4 + s
@@ -243,9 +245,7 @@ def test_one_sac_update(ent_coef, alpha, target_entropy, alpha_step):
     ).learner
     noise = UpdateNoise(None, *np.zeros((2, 1, 1), np.float32))
     batch = batch_of(CONTINUOUS, next_seen=2)
-    after, metrics = compiled(
-        algorithm.update, learner, batch, noise, scale_of(2), target_entropy, 0.1
-    )
+    after, metrics = compiled(algorithm.update, learner, batch, noise, 2.0, target_entropy, 0.1)
     log_prob = 1.5 - 0.5 * math.log(math.tau)
     assert metrics["entropy"] == pytest.approx(-log_prob, rel=1e-5)
     assert metrics["loss"] == pytest.approx((6 / 2 + 0.5 * (6 - alpha * log_prob)) ** 2, rel=1e-5)
@@ -254,6 +254,28 @@ def test_one_sac_update(ent_coef, alpha, target_entropy, alpha_step):
     assert moved.log_temperature == pytest.approx(alpha_step, rel=1e-3)
     assert moved.head.layers[0].bias == pytest.approx([-1, 1], rel=1e-3)  # lower a, wider π
     assert after.target.twins[1].layers[0].bias == pytest.approx(4 + 0.25 * (0.1 - 4), rel=1e-5)
+
+
+def test_sac_moves_its_actor_only_at_every_so_many_updates():
+    settings = {"n_envs": 1, "learning_starts": 0, "batch_size": 4, "buffer_size": 1}
+    algorithm = upside.SAC(**LINEAR, **settings, policy_delay=3)
+    window, state = lane("." * 6, CONTINUOUS), blank_state(algorithm, CONTINUOUS)
+    after, _ = compiled(algorithm.learn, state, window, Clock(9.0), jax.random.key(0))
+    assert (after.learner.critic_opt_state[1].count, after.learner.actor_opt_state[1].count) == (
+        6,
+        2,
+    )
+
+
+def test_weight_norm_scales_the_weights_into_each_hidden_unit_and_no_others():
+    given = {"0.weight": [[3, 0.5], [4, 0]], "1.weight": [[6], [8]]}
+    given = {f"learner.critics.twins.0.layers.{name}": value for name, value in given.items()}
+    algorithm = upside.SAC(net_arch=2, buffer_size=1)
+    twin = blank_state(algorithm, CONTINUOUS, given).learner.critics.twins[0]
+    hidden, last = compiled(algorithm.constrained, twin).layers
+    assert hidden.weight == pytest.approx(np.array([[0.6, 1], [0.8, 0]]))
+    assert last.weight.tolist() == [[6], [8]]
+    assert algorithm.replace(weight_norm=False).constrained(twin) is twin
 
 
 def test_sacs_target_entropy_starts_one_higher_for_each_dimension():

@@ -44,10 +44,13 @@ ALGORITHMS = {
 def value(name, state, window):
     time_step = jax.tree.map(lambda array: array[0, 0], window.time_step)
     if "dqn" in name:
-        return state.learner.online(time_step).max() * state.scale.unit
+        online = state.learner.online
+        values = online(online.encoder(time_step), time_step.mask)
+        return values.max() * ALGORITHMS[name].unit(state.scale, online.spec)
     if name == "sac":
         critics = state.learner.critics
-        return critics(critics.encoder(time_step), window.action[0, 0]).min() * state.scale.unit
+        values = critics(critics.encoder(time_step), window.action[0, 0])
+        return values.min() * ALGORITHMS[name].unit(state.scale, critics.encoder.spec)
     networks = getattr(state, "networks", state)
     return networks.critic(networks.actor.encoder(time_step))
 

@@ -20,7 +20,7 @@ from upside.training.launch import training
 from upside.training.loop import CompiledLoop
 
 PLAIN = "lr_schedule=constant"
-REPLAY = f"{PLAIN} n_envs=1 updates_per_step=1 n_steps=1 activation=relu learning_starts=100"
+REPLAY = f"{PLAIN} n_envs=1 updates_per_step=1 n_steps=1 activation=relu learning_starts=100 weight_norm=false candidates=0"
 ENOUGH_SECONDS = 2.0
 
 
@@ -53,7 +53,7 @@ def dqn():
 
 def sac():
     settings = f"{REPLAY} net_arch=256,256 batch_size=256 learning_rate=1e-3 tau=0.005"
-    return pace("Pendulum-v1", upside.SAC(**named(settings)), 150)
+    return pace("Pendulum-v1", upside.SAC(**named(settings), policy_delay=1, pessimism=1), 150)
 
 
 def es():
@@ -101,7 +101,7 @@ def compiled_ppo(seeds=1, together=""):
 
 def compiled_sac():
     settings = f"{REPLAY} batch_size=100 buffer_size=10000 learning_rate=1e-3 normalize=false"
-    return compiled(upside.SAC(**named(settings)), 10_000)
+    return compiled(upside.SAC(**named(settings), policy_delay=1, pessimism=1), 10_000)
 
 
 def compiled_es(members=256):

@@ -103,7 +103,7 @@ def train(
             out to learn from `data` alone.
         algorithm: A name, which takes the environment's preset if there is one, or an instance
             such as `PPO(gamma=0.97)`, which is used as given. Your own may also be given as a
-            class or as "file.py:Class". By default, "ppo".
+            class or as "file.py:Class". By default "auto", which chooses one and its settings.
         settings: Changes to the algorithm's settings, like `--set`.
         progress: Whether to show progress and the verdict.
         **options: The fields of `upside.Options`: `steps`, `seed`, `out`, `until`, `data`,

@@ -79,7 +79,7 @@ def compare(
     chosen = chosen.replace(out=chosen.out or unused_folder(resolve(env, chosen).name, "study"))
     seeds = list(range(chosen.seed, chosen.seed + chosen.seeds))
     with orderly_termination():
-        conditions, listed = comparison.new_study(env, algorithms, settings or {}, chosen)
+        conditions, listed = comparison.new_study(env, algorithms, settings or {}, chosen, say)
         study = comparison.run_study(conditions, listed, seeds, say)
         return _with_report(study, conditions, listed, say) if report else study
 
@@ -111,10 +111,12 @@ def tune(
         "minutes": chosen.minutes,
         "seeds": list(range(chosen.seed, chosen.seed + chosen.seeds)),
     }
+    say = _teller(progress)
     tuning.check_search(entrant, chosen)
     with orderly_termination():
-        conditions = Conditions.of(env, entrant, chosen).budgeted(entrant)
-        return tuning.tune(conditions, entrant, budget, _teller(progress))
+        conditions = Conditions.of(env, entrant, chosen, surveyed=True)
+        searched = tuning.to_search(entrant, conditions.decided(entrant, say))
+        return tuning.tune(conditions.budgeted(entrant), searched, budget, say)
 
 
 def resume_study(

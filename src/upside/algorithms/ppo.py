@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ import optax
 from jaxtyping import Array
 
 from upside.core.experience import Clock, Steps, Trajectory
+from upside.core.facts import Facts
 from upside.core.protocols import Imitator, Metrics
 from upside.core.settings import setting
 from upside.core.spec import Spec
@@ -24,6 +26,7 @@ from upside.maths.schedules import scheduled
 from upside.networks.actor_critic import Actor, ActorCritic, ActorSettings
 from upside.networks.layers import refilled, replace
 
+_WINDOWS = 250
 _LARGEST_LOG_RATIO = 20  # keeps the ratio finite
 _CLONING_ROUNDS, _CLONING_RATE, _CLONING_LAMBDA = 6, 3e-3, 0.98
 _CLONING_ENT_COEF, _LOWEST_CLONED_LOG_STD = 0.05, -2.0  # a cloned policy must still explore
@@ -61,6 +64,22 @@ class PPO(ActorSettings[PPOState], Imitator[PPOState]):
     @property
     def optimiser(self) -> Optimiser:
         return Optimiser.named("adam", self.max_grad_norm, eps=1e-5)
+
+    def suited(self, facts: Facts) -> dict[str, Any]:
+        """Make about the same number of windows from any budget."""
+        window = 2 ** round(math.log2(min(max(facts.budget / _WINDOWS, 128), 4096)))
+        lanes = min(window // 32, 32)
+        patient = facts.late or facts.sparse or not facts.noisy
+        return {
+            "n_envs": lanes,
+            "n_steps": window // lanes,
+            "batch_size": min(max(window // 4, 64), 256),
+            "n_epochs": 4 if facts.spec.images or facts.budget > 2_000_000 else 8,
+            "learning_rate": 1e-3 if facts.spec.images or facts.budget > 2_000_000 else 2e-3,
+            "gamma": facts.discount,
+            "gae_lambda": 0.98 if facts.late else 0.95 if patient else 0.85,
+            "ent_coef": 0.005 if facts.spec.continuous_dims else 0.01,
+        }
 
     def plan(self, spec: Spec) -> Steps:
         return Steps(self.n_envs, self.n_steps)

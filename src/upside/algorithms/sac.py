@@ -1,10 +1,14 @@
-"""Soft actor-critic, with a learned temperature. Haarnoja et al. 2018, arXiv 1812.05905."""
+"""Soft actor-critic, with a learned temperature. Haarnoja et al. 2018, arXiv 1812.05905.
+
+Its networks keep their weights at unit length, as in SimbaV2 (Lee et al. 2025, arXiv 2502.15280),
+and it need not take the lower of its critics, as in TOP (Moskovitz et al. 2021, arXiv 2102.03765).
+"""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -16,43 +20,60 @@ from upside.buffers.off_policy import OffPolicy, ValueScale
 from upside.buffers.replay import Batch, Replay
 from upside.core.errors import UsageError
 from upside.core.experience import Clock, Steps, Tensor, TimeStep, Trajectory
-from upside.core.protocols import CANDIDATES, Activation, Metrics
+from upside.core.facts import Facts
+from upside.core.protocols import Metrics, Policy
 from upside.core.settings import setting
 from upside.core.spec import Spec
 from upside.core.stored import stored
 from upside.maths.distributions import normal_noise, random_action, squashed_normal
-from upside.maths.losses import soft_actor_loss, soft_q_target, temperature_loss, twin_critic_loss
+from upside.maths.losses import (
+    soft_actor_loss,
+    soft_q_target,
+    temperature_loss,
+    twin_critic_loss,
+    twin_value,
+)
 from upside.maths.moments import masked_mean
 from upside.maths.optimiser import Optimiser, soft_update
 from upside.maths.schedules import linear_decay, scheduled
 from upside.networks.encoder import Encoder
-from upside.networks.layers import MLP, Initialiser, Memoryless, refilled, replace
+from upside.networks.layers import MLP, Initialiser, refilled, replace
+from upside.networks.memory import Memory
 
-_FIRST_TEMPERATURE = 0.1
+_FEW_INPUTS = 12  # which narrow layers can take
+_FIRST_TEMPERATURE = {"reward": 0.1, "return": 0.01}  # in each unit of the values
 
 
-@stored("encoder", "head", "warming_up")
-class SquashedPolicy(Memoryless):
+@stored("encoder", "head", "warming_up", "memory")
+class SquashedPolicy(eqx.Module):
     """A normal distribution, squashed by tanh wherever the space has bounds."""
 
     encoder: Encoder
     head: MLP
     warming_up: Array
-    spec: Spec = eqx.field(static=True)
+    memory: Memory
+
+    def initial_carry(self, noise: Array) -> Array:
+        return jnp.zeros(self.memory.size)
 
     def __call__(self, carry: Array, time_step: TimeStep, noise: Array) -> tuple[Array, Array]:
-        outputs = self.head(self.encoder(time_step))
-        action, _ = squashed_normal(outputs, normal_noise(noise[:-1]), self.spec)
-        anything = random_action(self.spec, time_step.mask, noise)
-        return carry, jnp.where(self.warming_up, anything, action)
+        encoded, spec = self.encoder(time_step), self.encoder.spec
+        outputs = self.head(jnp.concatenate([encoded, carry]))
+        action, _ = squashed_normal(outputs, normal_noise(noise[:-1]), spec)
+        action = jnp.where(self.warming_up, random_action(spec, time_step.mask, noise), action)
+        return self.memory.after(carry, encoded, action), action
 
 
-@stored("encoder", "twins")
+@stored("encoder", "twins", "memory")
 class Critics(NamedTuple):
-    """Twin action values. The actor reads their encoder but does not train it."""
+    """Twin action values. The actor reads their encoder and memory but does not train them."""
 
     encoder: Encoder
     twins: tuple[MLP, ...]
+    memory: Memory
+
+    def features(self, batch: Batch) -> tuple[Array, Array]:
+        return self.memory.features(self.encoder, batch.time_step, batch.next_time_step, batch.runs)
 
     def __call__(self, features: Array, action: Array) -> Float[Array, "2 B"]:
         inputs = jnp.concatenate([features, action], axis=-1)
@@ -108,12 +129,15 @@ class SAC(OffPolicy[SACState]):
     default_steps = 100_000
 
     n_envs: int = setting(4, "Copies of the environment that run side by side.", least=1)
-    candidates: int = setting(12, CANDIDATES, least=0, most=100)
-    net_arch: tuple[int, ...] = setting((64, 64), "Widths of the hidden layers.", least=1)
-    activation: Activation = setting("norm_relu", "Activation of the hidden layers.")
-    updates_per_step: float = setting(0.5, "Gradient steps for each environment step.", above=0)
+    net_arch: tuple[int, ...] = setting((128, 128), "Widths of the hidden layers.", least=1)
+    critic_arch: tuple[int, ...] = setting((), "Those of the critics, if they differ.", least=1)
+    updates_per_step: float = setting(1.0, "Gradient steps for each environment step.", above=0)
+    policy_delay: int = setting(2, "Updates of the critics for each one of the actor.", least=1)
+    pessimism: float = setting(
+        0.5, "From valuing by the critics' mean, 0, to the lower of them, 1.", least=0, most=1
+    )
+    action_gain: float = setting(1.0, "What actions are multiplied by for the critics.", above=0)
     learning_rate: float = setting(2e-3, "Adam's step size.", above=0)
-    lr_schedule: Literal["constant", "linear"] = setting("constant", "Whether it falls to zero.")
     tau: float = setting(0.01, "How far the target critics move at each update.", above=0, most=1)
     ent_coef: float | None = setting(None, "A fixed temperature; none: learn it.", above=0)
     target_entropy: float | None = setting(
@@ -130,6 +154,32 @@ class SAC(OffPolicy[SACState]):
     def optimiser(self) -> Optimiser:
         return Optimiser.named("adam")
 
+    def suited(self, facts: Facts) -> dict[str, Any]:
+        dims = max(facts.spec.continuous_dims, 1)
+        width = 64 if facts.noisy or facts.spec.vector_size + dims <= _FEW_INPUTS else 128
+        own: dict[str, Any] = {
+            # Among many observed numbers, the critics would hardly notice a few actions.
+            "action_gain": round(min(max(2 * facts.spec.vector_size / dims, 1) ** 0.5, 5), 1),
+            "target_entropy": -dims / 2,
+            "exploration_fraction": 0.5 if facts.sparse or not facts.ends_early else 0.0,
+        }
+        if self.net_arch == SAC.net_arch:
+            own |= {"net_arch": (width,) * 2, "critic_arch": (width,) * 3}
+        if facts.ends_early and not (facts.sparse or facts.late or facts.clocked):
+            own["gamma"] = min(facts.discount, SAC.gamma)  # fear of a far ending stops it moving
+        if facts.noisy or not facts.ends_early:  # there is no fall to be cautious of
+            own["pessimism"] = 0.0
+        if facts.noisy:
+            own |= {"batch_size": 256, "target_entropy": -1.5 * dims}
+        return OffPolicy.suited(self.replace(**own), facts) | own
+
+    def products(self, spec: Spec) -> float:
+        critics = 2 * self.weights(spec, self.critic_arch or self.net_arch)
+        actor = self.weights(spec, self.net_arch)
+        return self.batch_size * (
+            4 * critics + actor + (2 * critics + 3 * actor) / self.policy_delay
+        )
+
     def plan(self, spec: Spec) -> Steps:
         if spec.discrete_sizes:
             fitting = "ppo or es" if spec.continuous_dims else "dqn, ppo or es"
@@ -142,24 +192,29 @@ class SAC(OffPolicy[SACState]):
         draw, dims = Initialiser(key), spec.continuous_dims
         encoder = Encoder(spec, draw, self.normalize, self.encoder)
 
-        def network(inputs: int, outputs: int) -> MLP:
-            return MLP((inputs, *self.net_arch, outputs), self.activation, draw, last_gain=0.01)
+        memory = Memory(self.memory_width, encoder, draw)
+        size, critic_arch = encoder.size + memory.size, self.critic_arch or self.net_arch
 
-        log_temperature = jnp.float32(math.log(_FIRST_TEMPERATURE))
-        actor = SoftActor(network(encoder.size, 2 * dims), log_temperature)
-        critics = Critics(encoder, tuple(network(encoder.size + dims, 1) for _ in range(2)))
+        def network(*widths: int) -> MLP:
+            return self.constrained(MLP(widths, self.activation, draw, last_gain=0.01))
+
+        log_temperature = jnp.float32(math.log(_FIRST_TEMPERATURE[self.value_unit]))
+        actor = SoftActor(network(size, *self.net_arch, 2 * dims), log_temperature)
+        twins = tuple(network(size + dims, *critic_arch, 1) for _ in range(2))
+        critics = Critics(encoder, twins, memory)
         learner = SoftLearner(
             actor, self.optimiser.init(actor), critics, self.optimiser.init(critics), critics
         )
         return SACState(learner, self.new_replay(spec), ValueScale.empty(), jnp.zeros(()))
 
     def policy(self, state: SACState) -> SquashedPolicy:
-        encoder = state.learner.critics.encoder
-        return SquashedPolicy(encoder, state.learner.actor.head, jnp.array(False), encoder.spec)
+        encoder, _, memory = state.learner.critics
+        return SquashedPolicy(encoder, state.learner.actor.head, jnp.array(False), memory)
 
-    def behaviour(self, state: SACState, clock: Clock) -> SquashedPolicy:
+    def behaviour(self, state: SACState, clock: Clock) -> Policy:
         warming_up = jnp.asarray(clock.steps < self.learning_starts)
-        return replace(self.policy(state), warming_up=warming_up)
+        policy = replace(self.policy(state), warming_up=warming_up)
+        return self.exploring(policy, policy.encoder.spec, clock)
 
     def learn(
         self, state: SACState, window: Trajectory, clock: Clock, key: Array
@@ -171,18 +226,25 @@ class SAC(OffPolicy[SACState]):
         )
         spec, rate = critics.encoder.spec, scheduled(self.learning_rate, self.lr_schedule, clock)
         target_entropy = self.scheduled_target_entropy(spec, clock)
-        noises = UpdateNoise.draw(key, self.most_updates, self.batch_size, spec.continuous_dims)
+        unit, size = self.unit(scale, spec), self.draws * self.unroll
+        noises = UpdateNoise.draw(key, self.most_updates, size, spec.continuous_dims)
 
         def one(i: Array, carry: tuple[SoftLearner, Metrics]) -> tuple[SoftLearner, Metrics]:
             noise = jax.tree.map(lambda each: each[i], noises)
-            batch = replay.sample(noise.replay, spec, self.gamma, self.n_steps)
-            return self.update(carry[0], batch, noise, scale, target_entropy, rate)
+            draws = noise.replay[:, : self.draws]
+            batch = replay.sample(draws, spec, self.gamma, self.n_steps, unroll=self.unroll)
+            actor_is_due = self.policy_delay == 1 or i % self.policy_delay == 0
+            learner, metrics = self.update(
+                carry[0], batch, noise, unit, target_entropy, rate, actor_is_due
+            )
+            entropy = jnp.where(actor_is_due, metrics["entropy"], carry[1]["entropy"])
+            return learner, metrics | {"entropy": entropy}
 
         due, owed = self.updates_due(state.updates_owed, window.valid.sum(), clock)
         zeros = dict.fromkeys(("loss", "value", "entropy"), 0.0)
         start = state.learner._replace(critics=critics, target=target), zeros
         learner, metrics = jax.lax.fori_loop(0, due, one, start)
-        metrics["temperature"] = self.temperature(learner.actor, scale) * scale.unit
+        metrics["temperature"] = self.temperature(learner.actor, unit) * unit
         return SACState(learner, replay, scale, owed), metrics
 
     def update(
@@ -190,45 +252,56 @@ class SAC(OffPolicy[SACState]):
         learner: SoftLearner,
         batch: Batch,
         noise: UpdateNoise,
-        scale: ValueScale,
+        unit: Array,
         target_entropy: Tensor,
         rate: Tensor,
+        actor_is_due: Tensor = True,
     ) -> tuple[SoftLearner, Metrics]:
         """Step the critics, then the actor and the temperature, then the target critics."""
         actor, actor_opt_state, critics, critic_opt_state, target = learner
-        temperature = self.temperature(actor, scale)
 
-        targets = self.targets(learner, batch, noise.next_action, scale)
+        targets = self.targets(learner, batch, noise.next_action, unit)
         (loss, (features, value)), gradient = jax.value_and_grad(self.critic_loss, has_aux=True)(
             critics, batch, targets
         )
         critics, critic_opt_state = self.optimiser.step(critics, gradient, critic_opt_state, rate)
+        critics = critics._replace(twins=tuple(map(self.constrained, critics.twins)))
 
-        head_gradient, entropy = jax.grad(self.actor_loss, has_aux=True)(
-            actor.head, critics, features, noise.action, temperature
-        )
-        alpha_gradient = jax.grad(temperature_loss)(actor.log_temperature, entropy, target_entropy)
-        actor, actor_opt_state = self.optimiser.step(
-            actor, SoftActor(head_gradient, alpha_gradient), actor_opt_state, rate
+        def step_actor(actor: SoftActor, opt_state: optax.OptState) -> tuple[Any, ...]:
+            head_gradient, entropy = jax.grad(self.actor_loss, has_aux=True)(
+                actor.head, critics, features, noise.action, self.temperature(actor, unit)
+            )
+            alpha_gradient = jax.grad(temperature_loss)(
+                actor.log_temperature, entropy, target_entropy
+            )
+            gradient = SoftActor(head_gradient, alpha_gradient)
+            actor, opt_state = self.optimiser.step(actor, gradient, opt_state, rate)
+            return actor._replace(head=self.constrained(actor.head)), opt_state, entropy
+
+        actor, actor_opt_state, entropy = jax.lax.cond(
+            actor_is_due, step_actor, lambda *same: (*same, 0.0), actor, actor_opt_state
         )
 
         target = soft_update(target, critics, self.tau)
-        metrics = {"loss": loss, "value": value * scale.unit, "entropy": entropy}
+        metrics = {"loss": loss, "value": value * unit, "entropy": entropy}
         return SoftLearner(actor, actor_opt_state, critics, critic_opt_state, target), metrics
 
-    def targets(self, learner: SoftLearner, batch: Batch, noise: Array, scale: ValueScale) -> Array:
-        """Return r + γⁿ (min Q_target(s′, a′) − α log π(a′ | s′)), with a′ drawn from π."""
-        encoder, target = learner.critics.encoder, learner.target
-        outputs = learner.actor.head(encoder(batch.next_time_step))
-        action, log_prob = squashed_normal(outputs, noise, encoder.spec)
-        values = target(target.encoder(batch.next_time_step), action)
-        reward, temperature = batch.reward / scale.unit, self.temperature(learner.actor, scale)
-        return soft_q_target(reward, batch.discount, values, log_prob, temperature)
+    def targets(self, learner: SoftLearner, batch: Batch, noise: Array, unit: Array) -> Array:
+        """Return r + γⁿ (Q_target(s′, a′) − α log π(a′ | s′)), with a′ drawn from π."""
+        critics, target = learner.critics, learner.target
+        outputs = learner.actor.head(critics.features(batch)[1])
+        action, log_prob = squashed_normal(outputs, noise, critics.encoder.spec)
+        values = target(target.features(batch)[1], self.action_gain * action)
+        value, temperature = (
+            twin_value(values, self.pessimism),
+            self.temperature(learner.actor, unit),
+        )
+        return soft_q_target(batch.reward / unit, batch.discount, value, log_prob, temperature)
 
     def critic_loss(self, critics: Critics, batch: Batch, targets: Array) -> tuple[Array, Any]:
         """Return the mean of (Q(s, a) − target)², with the features and the mean value."""
-        features = critics.encoder(batch.time_step)
-        values = critics(features, batch.action)
+        features = critics.features(batch)[0]
+        values = critics(features, self.action_gain * batch.action)
         loss = twin_critic_loss(values, targets, batch.valid)
         return loss, (features, masked_mean(values[0], batch.valid))
 
@@ -237,12 +310,13 @@ class SAC(OffPolicy[SACState]):
     ) -> tuple[Array, Array]:
         """Return the mean of α log π(a | s) − min Q(s, a), with the entropy."""
         action, log_prob = squashed_normal(head(features), noise, critics.encoder.spec)
-        return soft_actor_loss(critics(features, action), log_prob, temperature), -log_prob.mean()
+        values = critics(features, self.action_gain * action)
+        return soft_actor_loss(values, log_prob, temperature), -log_prob.mean()
 
-    def temperature(self, actor: SoftActor, scale: ValueScale) -> Array:
+    def temperature(self, actor: SoftActor, unit: Array) -> Array:
         """Return α in the unit of the values. `ent_coef` is in that of the rewards."""
         learned = jnp.exp(actor.log_temperature)
-        return learned if self.ent_coef is None else self.ent_coef / scale.unit
+        return learned if self.ent_coef is None else self.ent_coef / unit
 
     def scheduled_target_entropy(self, spec: Spec, clock: Clock) -> Tensor:
         final = -spec.continuous_dims if self.target_entropy is None else self.target_entropy
@@ -253,7 +327,10 @@ class SAC(OffPolicy[SACState]):
     ) -> SACState:
         source = (trained or state).learner
         actor = refilled(state.learner.actor, source.actor._replace(head=policy.head))
-        critics = refilled(state.learner.critics, source.critics._replace(encoder=policy.encoder))
+        critics = refilled(
+            state.learner.critics,
+            source.critics._replace(encoder=policy.encoder, memory=policy.memory),
+        )
         target = refilled(critics, source.target) if trained else critics
         learner = state.learner._replace(actor=actor, critics=critics, target=target)
         return state._replace(learner=learner, scale=(trained or state).scale)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,18 +13,29 @@ from jaxtyping import Array
 
 from upside.buffers.replay import Replay
 from upside.core.experience import Clock, Steps, Tensor, Trajectory
-from upside.core.protocols import NeuralAlgorithm
+from upside.core.facts import Facts
+from upside.core.protocols import CANDIDATES, Activation, Policy
 from upside.core.settings import setting
 from upside.core.spec import Spec
 from upside.core.stored import stored
 from upside.maths.moments import Moments
+from upside.networks.exploration import HeldNoise
+from upside.networks.layers import MLP
+from upside.networks.memory import MemorySettings
 
+ValueUnit = Literal["return", "reward"]
+VALUE_UNIT = "Learn values in units of a typical return, or of a typical reward."
 _UPDATES_AN_ITERATION = 32  # enough to hide the cost of a call from Python
+_USUAL_STEPS = 100_000  # the budget that gets the default `updates_per_step`
+_MOST_PRODUCTS = 4e12  # multiplications, which hold back any further updates of a longer run
+_REPLAY_NUMBERS = 50_000_000  # up to which replay keeps a whole run
+_OVERHEAD = 1e7  # the rest of an update, in the time of as many multiplications
+FEWEST_UPDATES_PER_STEP, _MOST_UPDATES_PER_STEP = 1 / 16, 4
 _LONGEST_WINDOW = 256  # steps of all lanes together
 
 
 @dataclass(frozen=True, kw_only=True)
-class OffPolicy[State](NeuralAlgorithm[State]):
+class OffPolicy[State](MemorySettings[State]):
     """An algorithm that keeps its steps, and updates a fixed number of times for each.
 
     Its state is a named tuple with a `replay` and a `scale`.
@@ -31,10 +43,56 @@ class OffPolicy[State](NeuralAlgorithm[State]):
 
     buffer_size: int = setting(200_000, "Steps kept for replay.", least=1)
     learning_starts: int = setting(1_000, "Steps of random play before learning.", least=0)
-    updates_per_step: float = setting(0.25, "Gradient steps for each environment step.", above=0)
+    updates_per_step: float = setting(0.5, "Gradient steps for each environment step.", above=0)
     batch_size: int = setting(128, "Steps in a minibatch.", least=1)
     gamma: float = setting(0.99, "Discount.", least=0, most=1)
     n_steps: int = setting(3, "Rewards summed before the target's value takes over.", least=1)
+    candidates: int = setting(12, CANDIDATES, least=0, most=100)
+    activation: Activation = setting("rms_relu", "Activation of the hidden layers.")
+    learning_rate: float = setting(1e-3, "Adam's step size.", above=0)
+    lr_schedule: Literal["linear", "constant"] = setting("linear", "Whether it falls to zero.")
+    weight_norm: bool = setting(True, "Keep the weights into each hidden unit at length 1.")
+    value_unit: ValueUnit = setting("return", VALUE_UNIT)
+    noise_hold: int = setting(
+        1, "Most steps for which exploration keeps the same noise.", least=1, most=10_000
+    )
+    hold_fraction: float = setting(
+        0.0, "Share of the run for which it does, if that outlasts random play.", least=0, most=1
+    )
+
+    def suited(self, facts: Facts) -> dict[str, Any]:
+        """Learn from each step many times on a small budget, and few times on a large one."""
+        affordable = max(_MOST_PRODUCTS / (self.products(facts.spec) + _OVERHEAD), _USUAL_STEPS)
+        updates = min(self.updates_per_step * math.sqrt(_USUAL_STEPS * facts.budget), affordable)
+        ratio = min(
+            max(updates / max(facts.budget, 1), FEWEST_UPDATES_PER_STEP), _MOST_UPDATES_PER_STEP
+        )
+        # A deep target hurries news of an ending or a far reward back, at the price of the noise
+        # and of the old policy's mistakes along the way.
+        far = facts.sparse or facts.discount > 0.998
+        depth = 10 if facts.late else 3 if far or (facts.ends_early and not facts.noisy) else 1
+        # Where going on earns nothing and an ending looms, a timid policy settles for idling.
+        timid = facts.ends_early and not facts.survival
+        hold, fraction = (128, 0.25) if facts.sparse else (16, 0.5) if timid else (1, 0.0)
+        room = 0 if facts.spec.images else _REPLAY_NUMBERS // (facts.spec.vector_size + 16)
+        return {
+            "buffer_size": max(min(room, facts.budget), OffPolicy.buffer_size),
+            "updates_per_step": float(f"{ratio:.3g}"),
+            "learning_starts": min(facts.budget // 15, 3_000),
+            "gamma": facts.discount,
+            "n_steps": depth,
+            "noise_hold": hold,
+            "hold_fraction": fraction,
+        }
+
+    def products(self, spec: Spec) -> float:
+        """Estimate the multiplications of one update, which by default has five passes."""
+        return 5 * self.batch_size * self.weights(spec, self.net_arch)
+
+    def weights(self, spec: Spec, widths: tuple[int, ...]) -> int:
+        """Count a network's weights, but for those of its convolutions and its last layer."""
+        inputs = spec.vector_size + self.memory_width
+        return sum(a * b for a, b in itertools.pairwise((inputs, *widths)))
 
     @property
     def window(self) -> Steps:
@@ -50,8 +108,29 @@ class OffPolicy[State](NeuralAlgorithm[State]):
         most = 2 * (steps + self.window.lanes * self.window.length)
         return self.replace(buffer_size=min(self.buffer_size, 2 ** most.bit_length()))
 
-    def new_replay(self, spec: Spec) -> Replay:
-        return Replay.empty(spec, self.buffer_size, self.n_envs, self.window.length)
+    def new_replay(self, spec: Spec, **options: bool) -> Replay:
+        size, lanes, length = self.buffer_size, self.n_envs, self.window.length
+        return Replay.empty(spec, size, lanes, length, memory=self.memory_width, **options)
+
+    @property
+    def draws(self) -> int:
+        """The places in replay that a minibatch is drawn from."""
+        return max(self.batch_size // self.unroll, 1)
+
+    def exploring(self, policy: Policy, spec: Spec, clock: Clock) -> Policy:
+        if self.noise_hold == 1:
+            return policy
+        until = jnp.maximum(self.learning_starts, self.hold_fraction * clock.budget)
+        return HeldNoise(policy, clock.steps < until, self.noise_hold, spec.noise_size)
+
+    def unit(self, scale: ValueScale, spec: Spec) -> Array:
+        """Return what rewards are divided by."""
+        if self.value_unit == "reward":
+            return scale.reward_size
+        return scale.return_size(1 / max(1 - self.gamma, 1 / spec.limit))
+
+    def constrained(self, network: MLP) -> MLP:
+        return network.with_unit_weights() if self.weight_norm else network
 
     def enlarged(self, state: Any, spec: Spec) -> Any:
         return state._replace(replay=state.replay.moved_into(self.new_replay(spec)))
@@ -101,14 +180,20 @@ class ValueScale(NamedTuple):
         return ValueScale(rewards, jnp.stack([seen.min(), seen.max()]))
 
     @property
-    def unit(self) -> Array:
+    def reward_size(self) -> Array:
         """The root mean square of the rewards so far."""
         size = jnp.hypot(self.rewards.mean, jnp.sqrt(self.rewards.variance))
         return jnp.where(size > 0, size, 1)
 
-    def bounds(self, gamma: float) -> tuple[Tensor, Tensor]:
+    def return_size(self, horizon: float) -> Array:
+        """Return the spread of the discounted sum of rewards, as it builds up over an episode."""
+        mean, variance = self.rewards.mean, self.rewards.variance
+        size = jnp.hypot(mean * horizon / 3, jnp.sqrt(variance * horizon / 2))
+        return jnp.where(size > 0, size, 1)
+
+    def bounds(self, gamma: float, unit: Array) -> tuple[Tensor, Tensor]:
         """Return the lowest and the highest value that the rewards so far could add up to."""
         if gamma >= 1:
             return None, None
-        low, high = self.extremes / self.unit / (1 - gamma)
+        low, high = self.extremes / unit / (1 - gamma)
         return low, high

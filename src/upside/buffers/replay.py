@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from upside.buffers.priorities import Priorities, importance_weights, priority_of
-from upside.core.experience import Tensor, TimeStep, Trajectory
+from upside.core.experience import Sequences, Tensor, TimeStep, Trajectory
 from upside.core.spec import Spec
 from upside.core.stored import stored
 from upside.maths.batches import take
@@ -20,7 +20,7 @@ _NOWHERE = 2**31 - 1
 
 @stored(
     *("vector", "images", "mask", "elapsed", "action", "reward", "terminated", "acted"),
-    *("info_metrics", "next_info_metrics", "log_prob"),
+    *("info_metrics", "next_info_metrics", "log_prob", "carry"),
 )
 class Slots(NamedTuple):
     """Arrays with the leading axes [slot, lane]. A step's next frame is in the next slot."""
@@ -37,6 +37,7 @@ class Slots(NamedTuple):
     info_metrics: Tensor
     next_info_metrics: Tensor  # after a termination, the next slot is another episode's
     log_prob: Tensor
+    carry: Tensor  # the memory that the step was taken with
 
 
 class Batch(NamedTuple):
@@ -47,10 +48,12 @@ class Batch(NamedTuple):
     reward: Array
     discount: Array
     next_time_step: TimeStep
+    depth: Array  # the rewards that were summed
     valid: Array  # false for the few slots that hold no whole transition
     log_prob: Tensor  # of the action when it was taken, if replay keeps that
     slot_index: Array  # among those of all lanes
     weight: Array  # corrects for sampling by priority
+    runs: Sequences | None = None  # the same steps and some after them, where there is memory
 
 
 @stored(
@@ -77,6 +80,7 @@ class Replay(NamedTuple):
         *,
         prioritized: bool = False,
         log_probs: bool = False,
+        memory: int = 0,
     ) -> Replay:
         """Make room for `size` steps in all, and at least for one window."""
         length = max(-(-size // lanes), 2 * window + spec.frames) + 1
@@ -97,6 +101,7 @@ class Replay(NamedTuple):
             info_metrics=info_metrics,
             next_info_metrics=info_metrics,
             log_prob=zeros(float) if log_probs else None,
+            carry=zeros(float, memory) if memory else None,
         )
         priorities = Priorities.empty(length * lanes) if prioritized else None
         return cls(slots, jnp.zeros(lanes, int), jnp.zeros(lanes, int), priorities)
@@ -127,10 +132,11 @@ class Replay(NamedTuple):
             vector, images = jax.tree.map(newest, time_step[:2], slots[:2])
             step = window.action, window.reward, window.terminated, acted
             extras = time_step.info_metrics, window.next_time_step.info_metrics, window.log_prob
+            carry = None if slots.carry is None else window.carry[..., : slots.carry.shape[-1]]
             return jax.tree.map(
                 lambda old, new: None if old is None else old.at[at, lane].set(new, mode="drop"),
                 slots,
-                Slots(vector, images, time_step.mask, time_step.elapsed, *step, *extras),
+                Slots(vector, images, time_step.mask, time_step.elapsed, *step, *extras, carry),
                 is_leaf=lambda node: node is None,
             )
 
@@ -144,17 +150,46 @@ class Replay(NamedTuple):
         return Replay(slots, head % length, filled, priorities)
 
     def sample(
-        self, draws: Float[Array, "2 B"], spec: Spec, gamma: float, n_steps: int, beta: Tensor = 1.0
+        self,
+        draws: Float[Array, "2 B"],
+        spec: Spec,
+        gamma: Tensor,
+        n_steps: int,
+        beta: Tensor = 1.0,
+        unroll: int = 1,
     ) -> Batch:
-        """Turn uniform numbers into a minibatch. `beta` is the exponent of its weights."""
+        """Turn uniform numbers into a minibatch. `beta` is the exponent of its weights.
+
+        Where memory is stored, each draw gives the `unroll` steps that lead up to it.
+        """
         length, lanes = self.shape
         if self.priorities is None:
             lane = (draws[0] * lanes).astype(int)
-            age = (draws[1] * self.filled[lane]).astype(int)
-            return self.batch((self.head[lane] - 1 - age) % length, lane, spec, gamma, n_steps)
-        index, priority = self.priorities.sample(draws[0])
-        batch = self.batch(*jnp.divmod(index, lanes), spec, gamma, n_steps)
-        return batch._replace(weight=importance_weights(priority, beta))
+            age, weight = (draws[1] * self.filled[lane]).astype(int), jnp.ones(())
+            slot = (self.head[lane] - 1 - age) % length
+        else:
+            index, priority = self.priorities.sample(draws[0])
+            (slot, lane), weight = jnp.divmod(index, lanes), importance_weights(priority, beta)
+        if self.slots.carry is None:
+            return self.batch(slot, lane, spec, gamma, n_steps)._replace(weight=weight)
+        weight = jnp.tile(jnp.broadcast_to(weight, lane.shape), unroll)
+        return self._runs(slot, lane, spec, gamma, n_steps, unroll)._replace(weight=weight)
+
+    def _runs(
+        self, last: Array, lane: Array, spec: Spec, gamma: Tensor, n_steps: int, unroll: int
+    ) -> Batch:
+        (length, _), count = self.shape, len(lane)
+        oldest = jnp.minimum((self.head[lane] - 1 - last) % length + unroll, self.filled[lane])
+        times = jnp.arange(unroll + n_steps)[:, None]
+        slot, lane = jnp.broadcast_arrays((self.head[lane] - oldest + times) % length, lane)
+        batch = self.batch(slot[:unroll].ravel(), lane[:unroll].ravel(), spec, gamma, n_steps)
+        runs = Sequences(
+            self._time_step(slot, lane, spec, take(self.slots.info_metrics, slot, lane)),
+            take(self.slots.action, slot, lane),
+            take(self.slots.carry, slot[0], lane[0]),
+            later=jnp.arange(unroll * count) + batch.depth * count,
+        )
+        return batch._replace(runs=runs, valid=batch.valid & (times[:unroll] < oldest).ravel())
 
     def update_priorities(self, batch: Batch, errors: Float[Array, "B"]) -> Replay:
         """Take in the TD errors of a minibatch. Uniform replay ignores them."""
@@ -175,7 +210,7 @@ class Replay(NamedTuple):
             return self._replace(slots=slots)
         return self._replace(slots=slots, priorities=self.priorities.moved_into(larger.priorities))
 
-    def batch(self, slot: Array, lane: Array, spec: Spec, gamma: float, n_steps: int) -> Batch:
+    def batch(self, slot: Array, lane: Array, spec: Spec, gamma: Tensor, n_steps: int) -> Batch:
         """Sum up to `n_steps` rewards from each slot, stopping at an episode's end or the head."""
         slots, (length, lanes) = self.slots, self.shape
         ahead = (slot[:, None] + jnp.arange(n_steps)) % length, lane[:, None]
@@ -194,6 +229,7 @@ class Replay(NamedTuple):
             reward=jnp.where(taken, rewards * gamma ** jnp.arange(n_steps), 0).sum(1),
             discount=jnp.where(ended, 0, gamma**count),
             next_time_step=self._time_step((slot + count) % length, lane, spec, after),
+            depth=count,
             valid=acted[:, 0] & whole,
             log_prob=take(slots.log_prob, slot, lane),
             slot_index=slot * lanes + lane,
@@ -205,4 +241,4 @@ class Replay(NamedTuple):
         backs = (jnp.minimum(back, elapsed) if back else 0 for back in reversed(range(spec.frames)))
         frames = [take(self.slots[:2], (slot - back) % self.shape[0], lane) for back in backs]
         vector, images = jax.tree.map(lambda *each: jnp.concatenate(each, axis=-1), *frames)
-        return TimeStep(vector, images, mask, jnp.zeros(len(slot)), elapsed, info_metrics)
+        return TimeStep(vector, images, mask, jnp.zeros(slot.shape), elapsed, info_metrics)

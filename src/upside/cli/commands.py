@@ -56,16 +56,15 @@ def train(arguments: Namespace) -> Result:
         from upside.cli import studies  # slow to import
 
         return studies.train(arguments)
+    settings = pairs(arguments.set, "--set")
     name = (
         arguments.env or flags.get("data") or os.path.normpath(flags.get("start_from", "")),
         "next"
         if "start_from" in flags and not arguments.algo
-        else algorithm_meant(arguments.algo, flags.get("preset")).rpartition(":")[2],
+        else algorithm_meant(arguments.algo, flags.get("preset"), settings).rpartition(":")[2],
     )
     options = Options(**flags).replace(out=flags.get("out") or unused_folder(*name))
-    return _followed(
-        training(arguments.env, arguments.algo, pairs(arguments.set, "--set"), options), options.out
-    )
+    return _followed(training(arguments.env, arguments.algo, settings, options), options.out)
 
 
 def resume(arguments: Namespace) -> Result:

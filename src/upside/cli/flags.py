@@ -15,7 +15,7 @@ from typing import Any, Literal, NoReturn
 from upside import algorithms
 from upside.core.errors import UsageError, unknown
 from upside.core.nesting import too_deep
-from upside.core.settings import Settings, field_types
+from upside.core.settings import Settings, field_types, shown
 
 Result = tuple[dict[str, Any], str]  # of a command: as data for --json, and as text
 _SHORT_FLAGS = {"start_from": "--from", "algorithm": "--algo"}
@@ -41,13 +41,6 @@ class Parser(argparse.ArgumentParser):
             flag = leftovers[0].partition("=")[0]
             raise unknown("option", flag, self._option_string_actions, f"See: {self.prog} --help")
         self.error(f"unexpected argument {leftovers[0]!r}")
-
-
-def shown(value: Any) -> str:
-    """Write a value as `--set` would take it."""
-    if isinstance(value, tuple):
-        return ",".join(map(str, value))
-    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
 
 
 def add_flags(parser: Parser, options: type[Settings], without: tuple[str, ...] = ()) -> None:

@@ -16,7 +16,7 @@ from upside.core.options import (
 )
 
 _ENV = "A Gymnasium id, module:id, or file.py:Name for a class, a factory or an id in that file."
-_ALGORITHM = f"{', '.join(CLASS_NAMES)}, or your own as file.py:Class. Default: ppo."
+_ALGORITHM = f"auto, {', '.join(CLASS_NAMES)}, or your own as file.py:Class."
 
 
 def _add_set(parser: Parser, help: str) -> None:
@@ -47,7 +47,7 @@ def train(parser: Parser) -> None:
     parser.add_argument(
         "env", metavar="ENV", nargs="?", help=f"{_ENV} Optional with --data or --from."
     )
-    parser.add_argument("--algo", metavar="NAME", help=_ALGORITHM)
+    parser.add_argument("--algo", metavar="NAME", help=f"{_ALGORITHM} Default: auto.")
     _add_set(parser, "Change the algorithm's settings.")
     parser.add_argument(
         "--seeds", metavar="N", help="Train this many seeds at once, from --seed up."
@@ -72,7 +72,7 @@ def compare(parser: Parser) -> None:
 def tune(parser: Parser) -> None:
     """Search an algorithm's settings, and write the best as a preset file."""
     parser.add_argument("env", metavar="ENV", help=_ENV)
-    parser.add_argument("--algo", default="ppo", metavar="NAME", help=_ALGORITHM)
+    parser.add_argument("--algo", default="ppo", metavar="NAME", help=f"{_ALGORITHM} Default: ppo.")
     _add_set(parser, "Fix settings, which are then not searched.")
     add_flags(
         parser, TuneOptions, without=("preset", "until", "baseline", "tensorboard", "start_from")

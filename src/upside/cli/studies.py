@@ -35,7 +35,9 @@ def train(arguments: Namespace) -> Result:
     if arguments.env is None and "start_from" not in options:
         raise UsageError("--seeds needs an environment, to score each seed in")
     as_before = "start_from" in options and not arguments.algo
-    entries = None if as_before else [algorithm_meant(arguments.algo, options.get("preset"))]
+    entries = (
+        None if as_before else [algorithm_meant(arguments.algo, options.get("preset"), settings)]
+    )
     return _told(
         studies.compare(arguments.env, entries, settings=settings, report=False, **options)
     )

@@ -145,10 +145,10 @@ class HostCollector:
         act, usual = BufferPolicy(policy, self.spec, buffer, sampling), buffer.cut_at.copy()
         if limit:
             buffer.cut_at[:] = min(limit * self.codec.perception.action_repeat, self.codec.cut_at)
-        self._last_actions = []
+        self.last_actions = []
         for jobs, _, finished in self._play(act, seeds):
             if (last := len(seeds) - 1) not in played and jobs.max() == last:
-                self._last_actions.append(buffer.action[jobs.argmax()].copy())
+                self.last_actions.append(buffer.action[jobs.argmax()].copy())
             played |= {jobs[episode.lane]: episode for episode in finished}
         if limit:
             buffer.cut_at[:] = usual
@@ -160,7 +160,7 @@ class HostCollector:
         (seed, episode), buffer = self._last_episode, lanes.buffer
         lanes.restart()
         buffer.next_seed[0], buffer.cut_at[:] = seed, self.lanes.buffer.cut_at[0]
-        for action in self._last_actions:  # the first stands for the reset
+        for action in self.last_actions:  # the first stands for the reset
             buffer.action[0] = action
             for again in lanes.advance():
                 return again.length == episode.length and math.isclose(

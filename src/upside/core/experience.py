@@ -41,6 +41,15 @@ class Trajectory(NamedTuple):
         return self.terminated | self.truncated | ~self.valid
 
 
+class Sequences(NamedTuple):
+    """Runs of consecutive replayed steps, with the leading axes [time, run]."""
+
+    time_step: TimeStep
+    action: Tensor
+    carry: Tensor  # of each run, as it was stored at its first step
+    later: Tensor  # for each step of the minibatch, where its target's step lies in [time × run]
+
+
 class Results(NamedTuple):
     """The outcome of whole episodes, with the leading axes [member, episode]."""
 

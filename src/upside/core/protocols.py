@@ -9,11 +9,12 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
 from upside.core.errors import UsageError
 from upside.core.experience import Clock, Episodes, Plan, Tensor, TimeStep, Trajectory
+from upside.core.facts import Facts
 from upside.core.settings import Settings, setting
 from upside.core.spec import Spec
 
 Metrics = dict[str, Tensor]
-Activation = Literal["tanh", "relu", "norm_relu"]
+Activation = Literal["tanh", "relu", "norm_relu", "rms_relu"]
 CANDIDATES = "Policies from late in the run that compete with the final one."
 
 
@@ -68,6 +69,11 @@ class Perception(Settings):
     drop_keys: tuple[str, ...] = setting((), "Observation keys to ignore, such as a line of text.")
 
     @property
+    def perception(self) -> Perception:
+        """These settings alone, without those of an algorithm."""
+        return Perception(**{name: getattr(self, name) for name in Perception().values()})
+
+    @property
     def spans_steps(self) -> bool:
         """Whether this joins steps together, which only the host collector does."""
         return self.frame_stack > 1 or self.action_repeat > 1 or bool(self.info_metrics)
@@ -94,10 +100,12 @@ class Algorithm[State](Perception, ABC):
 
     def __new__(cls, **values: Any) -> Self:
         if "memory" in values and not hasattr(cls, "memory"):
-            raise UsageError(
-                f"{cls.name} has no memory. Use ppo, a2c or reinforce, or set frame_stack."
-            )
+            raise UsageError(f"{cls.name} has no memory. Use ppo, dqn or sac, or set frame_stack.")
         return super().__new__(cls, **values)
+
+    def suited(self, facts: Facts) -> dict[str, Any]:
+        """Return values for the settings whose best one depends on the task and the budget."""
+        return {}
 
     def with_lanes(self, lanes: int) -> Self:
         """Adapt to an environment that comes with a fixed number of copies."""

@@ -82,6 +82,7 @@ class Evaluation:
     lengths: np.ndarray
     by_episode: dict[str, np.ndarray] = field(default_factory=dict)  # info metrics, or NaN
     cut: int = 0  # episodes that did not end, where no time limit is declared
+    last_actions: np.ndarray | None = field(default=None, repr=False)  # of one episode, encoded
 
     @classmethod
     def of(cls, episodes: list[Episode]) -> Evaluation:
@@ -103,7 +104,7 @@ class Evaluation:
         }
         returns = np.append(self.returns, other.returns)
         lengths = np.append(self.lengths, other.lengths)
-        return Evaluation(returns, lengths, metrics, self.cut + other.cut)
+        return Evaluation(returns, lengths, metrics, self.cut + other.cut, other.last_actions)
 
     @property
     def figures(self) -> dict[str, float]:

@@ -66,6 +66,13 @@ class Settings:
 field_types: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
 
 
+def shown(value: Any) -> str:
+    """Write a value as `--set` would take it."""
+    if isinstance(value, tuple):
+        return ",".join(map(str, value))
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+
+
 def describe(kind: Any) -> str:
     """Say in words which values a type takes."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)

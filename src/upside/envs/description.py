@@ -82,7 +82,7 @@ def describe(env: Any, perception: Perception, limit: int | None, delay_rewards:
     if not (isinstance(env, gym.Env) or is_vector(env) or is_compiled(env)):
         kind = f"{type(env).__module__}.{type(env).__name__}"
         raise UsageError(f"a {kind} is not a Gymnasium environment. Subclass gymnasium.Env.")
-    seen = Perception(**{name: getattr(perception, name) for name in Perception().values()})
+    seen = perception.perception
     if seen.pool_frames:
         PooledFrames(env)  # refuses anything but an Atari screen
     observations = without(_space(env, "observation_space"), seen.drop_keys)

@@ -65,7 +65,10 @@ class GlobalGenerators(NamedTuple):
 class Step(NamedTuple):
     """What one lane saw, and what its action brought."""
 
+    lane: int
     numbers: np.ndarray  # of the observation before, in their own units
+    categories: np.ndarray  # of the same observation, as indices
+    action: np.ndarray
     reward: float
     rest: float  # a sum over what else the agent sees afterwards
     over: bool
@@ -91,15 +94,18 @@ class RandomPlay:
     So two plays differ only if their environments do, and the user's generators are left alone.
     """
 
-    def __init__(self, lanes: Lanes, first: int = MAIN, generator_seed: int = 0) -> None:
+    def __init__(
+        self, lanes: Lanes, first: int = MAIN, generator_seed: int = 0, other_actions: bool = False
+    ) -> None:
         self.lanes, self._codec = lanes, lanes.local[0].codec
+        self._first_category = self._codec.spec.vector_size - len(self._codec.spec.categories)
         self.steps: list[Step] = []
         self.episodes: list[Episode] = []
         self.checksums: list[int] = []  # of all that each advance showed
         self.generators = GlobalGenerators.seeded(generator_seed)
         self.drawn_from: set[str] = set()  # the global generators that `step` used
         self.used_in_reset: set[str] = set()
-        self._rng = np.random.default_rng(first)
+        self._rng = np.random.default_rng(first + other_actions)
         self._seeds = map(SeedStream.of(0, Purpose.SELECTION).at, itertools.count(first))
         lanes.restart()
 
@@ -156,6 +162,8 @@ class RandomPlay:
             mask = buffer.time_step.mask[lane.index]
             buffer.action[lane.index] = codec.actions.sample(mask, self._rng)
         before = [codec.observations.numbers(lane.observation).astype(float) for lane in stepping]
+        categories = buffer.time_step.vector[:, self._first_category :].copy()
+        actions = buffer.action.copy()
         wall, processor = time.perf_counter(), time.thread_time()
         self.episodes += lanes.advance()
         times = time.perf_counter() - wall, time.thread_time() - processor
@@ -163,6 +171,7 @@ class RandomPlay:
         for lane, numbers in zip(stepping, before, strict=True):
             rest = sum(array[lane.index].sum(dtype=float) for array in (vector, mask, *images))
             over = buffer.terminated[lane.index] or buffer.truncated[lane.index]
-            self.steps.append(Step(numbers, lane.reward, rest, bool(over), *times))
+            did = numbers, categories[lane.index], actions[lane.index]
+            self.steps.append(Step(lane.index, *did, lane.reward, rest, bool(over), *times))
         exact = [[lane.reward for lane in stepping], *before]
         self.checksums.append(zlib.crc32(np.concatenate(exact).data, zlib.crc32(buffer.bytes.data)))

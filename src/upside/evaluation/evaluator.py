@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -70,6 +71,7 @@ class Evaluator:
         else:
             collector = self._collector(going_on=after is not None)
             result = Evaluation.of(collector.evaluate(policy, seeds, sampling, limit))
+            result = dataclasses.replace(result, last_actions=np.array(collector.last_actions[1:]))
         return after + result if after else result
 
     def audit(self) -> bool:

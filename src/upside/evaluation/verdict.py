@@ -1,4 +1,4 @@
-"""Saying whether a run learned, and if not, why that is likely to be."""
+"""Saying whether a run learned."""
 
 from __future__ import annotations
 
@@ -9,18 +9,23 @@ import numpy as np
 
 from upside.core.protocols import Algorithm
 from upside.core.reports import Evaluation, Verdict, cut_remark
+from upside.evaluation.diagnosis import (
+    FEW_EPISODES,
+    Rows,
+    curve_of,
+    episodes_in,
+    likely_cause,
+    what_holds_it_back,
+)
 from upside.task.probe import UNSEEN
 from upside.task.task import Task
 
-_FEW_EPISODES = 200
-_VAST_RANGE = 1e5
 _WHOSE = {
     "agent": "",
     "random": "random play",
     "untrained": "the untrained policy",
     "baseline": "the baseline",
 }
-Rows = list[dict[str, float]]
 
 
 def pass_verdict(
@@ -51,10 +56,12 @@ def pass_verdict(
     elif beats_random and not (learned or start.beats(result)):
         remarks.append("The untrained policy already acts about as well.")
     elif not learned:
-        remarks += _likely_reason(result, yardsticks, rows, algorithm, task)
+        remarks += likely_cause(result, yardsticks, rows, algorithm, task)
     if rule := yardsticks.get("baseline"):
         behind = "is behind" if rule.beats(result) else "is level with"
         remarks.append(f"It {'beats' if result.beats(rule) else behind} your baseline.")
+    if learned and not (rule and result.beats(rule)):
+        remarks += what_holds_it_back(result, random, rows, task, bool(rule and rule.beats(result)))
     if UNSEEN in task.traits.memory and not task.fixed_lanes:
         remarks.append(
             "An episode played beside other copies went differently when replayed alone, so these "
@@ -80,61 +87,12 @@ def _is_better(first: Evaluation, second: Evaluation) -> bool:
     return math.isclose(first.mean, second.mean, rel_tol=0.02) and ours.beats(theirs, 0.99)
 
 
-def _curve(rows: Rows, name: str) -> np.ndarray:
-    return np.array([row[name] for row in rows if name in row])
-
-
-def _episodes(rows: Rows) -> int:
-    return int(sum(row["episodes"] for row in rows))
-
-
 def _improved(rows: Rows, random: Evaluation) -> bool:
     """Whether training episodes came to return more, or else the same at a better time."""
-    if _episodes(rows) < _FEW_EPISODES:
+    if episodes_in(rows) < FEW_EPISODES:
         return False
-    returns, lengths = _curve(rows, "return"), _curve(rows, "length")
+    returns, lengths = curve_of(rows, "return"), curve_of(rows, "length")
     if np.ptp(returns):
         return bool(returns[-4:].mean() > returns[0] + random.std / 2)
     gain = np.sign(returns[0]) * (random.lengths.mean() - lengths[-4:].mean())
     return bool(gain > random.lengths.std() / 2)
-
-
-def _likely_reason(
-    result: Evaluation,
-    yardsticks: dict[str, Evaluation],
-    rows: Rows,
-    algorithm: Algorithm[Any],
-    task: Task,
-) -> list[str]:
-    random, curve, episodes = yardsticks["random"], _curve(rows, "return"), _episodes(rows)
-    if np.ptp(np.concatenate([result.returns, random.returns, curve])) == 0:
-        return [
-            f"Every episode returned {result.mean:g}, so there was nothing to learn from. Reward "
-            "progress towards the goal, or start some episodes nearer to it."
-        ]
-    pairs = (zip(result.returns, e.returns, strict=False) for e in yardsticks.values())
-    if result.std and all(ours == theirs for pair in pairs for ours, theirs in pair):
-        return ["Every policy got the same return in each episode, so actions had no effect on it."]
-    if not rows:
-        return ["It has only seen the logs. Give it more or better ones, or train for some steps."]
-    if episodes < _FEW_EPISODES:
-        return [f"Too few episodes ended in training ({episodes}). Train for more steps."]
-    if (widest := task.codec.actions.widest_range) > _VAST_RANGE:
-        return [
-            f"Actions are explored over their whole range, of {widest:g}. "
-            "If good ones lie in a small part of it, narrow the bounds."
-        ]
-    first, *middle, last = (quarter.mean() for quarter in np.split(curve.repeat(4), 4))
-    noise = 4 * random.std / (episodes / 4) ** 0.5
-    fell, rising = max(middle) > max(first, last) + noise, last > first + noise
-    if task.traits.memory and (fell or rising):
-        return []
-    if fell:
-        return ["Its training return rose and then fell. Try a lower learning_rate."]
-    if rising:
-        return ["Its training return was still rising. Train for more steps."]
-    hint = "memory=true" if hasattr(algorithm, "memory") else "frame_stack=4"
-    return [
-        "Its training return did not rise. If the observation does not show all that matters, try "
-        f"{hint}; if rewards are rare or late, train for more steps or reward progress."
-    ]

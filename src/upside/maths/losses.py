@@ -77,18 +77,23 @@ def td_loss(
     return (weights * errors**2).mean(), errors
 
 
+def twin_value(values: TwinValues, pessimism: float) -> Values:
+    """Return β min(Q₁, Q₂) + (1 − β) mean(Q₁, Q₂). At β = 1 it is clipped double Q-learning's."""
+    return pessimism * values.min(0) + (1 - pessimism) * values.mean(0)
+
+
 def soft_q_target(
     reward: Values,
     discount: Values,
-    next_values: TwinValues,
+    next_value: Values,
     next_log_prob: Values,
     temperature: Tensor,
 ) -> Values:
-    """Return r + γ (min Q_target(s′, a′) − α log π(a′ | s′)), for a′ drawn from π.
+    """Return r + γ (Q_target(s′, a′) − α log π(a′ | s′)), for a′ drawn from π.
 
     This and the three losses below are those of Haarnoja et al. 2018, arXiv 1812.05905.
     """
-    return reward + discount * (next_values.min(0) - temperature * next_log_prob)
+    return reward + discount * (next_value - temperature * next_log_prob)
 
 
 def twin_critic_loss(values: TwinValues, targets: Values, valid: Valid) -> Scalar:

@@ -21,30 +21,16 @@ from upside.maths.distributions import Distribution
 from upside.maths.moments import Moments, masked_mean
 from upside.networks.encoder import Encoder
 from upside.networks.layers import MLP, Initialiser, replace
+from upside.networks.memory import MemorySettings, memory_cell
 
 _RETURNS_REMEMBERED = 20_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class ActorSettings[State](NeuralAlgorithm[State]):
+class ActorSettings[State](MemorySettings[State]):
     """The settings of an `Actor`."""
 
     log_std_init: float = setting(-0.5, "Log of the starting spread of continuous actions.")
-    memory: bool = setting(False, "Remember earlier observations of the episode, in a GRU.")
-    memory_size: int = setting(64, "Width of the GRU.", least=1)
-    sequence_length: int = setting(16, "Steps that the memory's gradient reaches back.", least=1)
-
-    @property
-    def unroll(self) -> int:
-        """The number of consecutive steps that learning must keep together."""
-        return self.sequence_length if self.memory else 1
-
-
-def _memory_cell(inputs: int, size: int, draw: Initialiser) -> eqx.nn.GRUCell:
-    """Start with inputs that register clearly, and an update gate that leans to keeping."""
-    weights = draw.normal(3 * size, inputs) / inputs**0.5
-    bias = jnp.repeat(jnp.array([0.0, 1.0, 0.0]), size)
-    return replace(eqx.nn.GRUCell(inputs, size, key=draw.key()), weight_ih=weights, bias=bias)
 
 
 @stored("encoder", "cell", "head", "log_std")
@@ -60,8 +46,8 @@ class Actor(eqx.Module):
 
     def __init__(self, settings: ActorSettings[Any], spec: Spec, draw: Initialiser) -> None:
         self.encoder, self.spec = Encoder(spec, draw, settings.normalize, settings.encoder), spec
-        inputs, memory = self.encoder.size, settings.memory_size * settings.memory
-        self.cell = _memory_cell(inputs, memory, draw) if memory else None
+        inputs, memory = self.encoder.size, settings.memory_width
+        self.cell = memory_cell(inputs, memory, draw) if memory else None
         self.size = inputs + memory
         widths = (self.size, *settings.net_arch, spec.discrete_values + spec.continuous_dims)
         self.head = MLP(widths, settings.activation, draw, last_gain=0.01)

@@ -24,6 +24,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
     # Layer normalisation keeps bootstrapped values from running away on states not yet seen.
     "norm_relu": lambda x: jax.nn.relu(jax.nn.standardize(x)),
+    "rms_relu": lambda x: jax.nn.relu(x) * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6),
 }
 
 
@@ -116,6 +117,18 @@ class MLP(eqx.Module):
         for layer in self.layers[:-1]:
             x = ACTIVATIONS[self.activation](layer(x))
         return self.layers[-1](x)
+
+    def with_unit_weights(self) -> MLP:
+        """Scale the weights into each hidden unit to length 1.
+
+        Under a normalising activation weights otherwise grow, and each step turns them less.
+        """
+        *hidden, last = self.layers
+        scaled = [
+            replace(each, weight=each.weight * jax.lax.rsqrt((each.weight**2).sum(0) + 1e-12))
+            for each in hidden
+        ]
+        return replace(self, layers=(*scaled, last))
 
 
 @stored("dense")

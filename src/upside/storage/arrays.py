@@ -14,7 +14,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from upside.core.stored import declared_names
-from upside.storage.files import FORMAT, reading, replacing, to_json, versioned
+from upside.storage.files import reading, replacing, to_json, versioned
+from upside.storage.migrations import FORMAT
 
 
 def named_leaves(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

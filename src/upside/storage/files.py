@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from upside.core.errors import Damaged, UpsideError, UsageError
+from upside.storage.migrations import FORMAT, migrated
 from upside.storage.ownership import (
     DRAFT,
     LOCK,
@@ -28,7 +29,6 @@ from upside.storage.ownership import (
     receipt_of,
 )
 
-FORMAT = 1
 _LONGEST_STEM = 40  # of a draft's name, which the file system limits
 
 
@@ -266,7 +266,7 @@ def versioned(text: str, path: Path) -> dict[str, Any]:
             f"{path} has format {data['format']}, which is newer than this Upside's {FORMAT}. "
             "Upgrade Upside to open it."
         )
-    return data
+    return migrated(data)
 
 
 def read_json(path: Path) -> dict[str, Any]:

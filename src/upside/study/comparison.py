@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from pathlib import Path
 from typing import Any
 
 from upside.core.errors import Damaged, UsageError
@@ -14,27 +16,31 @@ from upside.report.results import Study
 from upside.report.text import duration, number
 from upside.storage import trust
 from upside.storage.files import read_json, reading, remove, subfolder, write_beside
-from upside.storage.folder import FAILURE, RESULT, STUDY, RunFolder
+from upside.storage.folder import FAILURE, RESULT, RUN, STUDY, RunFolder
 from upside.study.conditions import Conditions
 from upside.study.entrants import Entrant, Entrants, OwnCode, entrants, one_from_each_family
 from upside.study.executors import Executor, Say, executor
 from upside.study.jobs import Job, JobResult
 from upside.study.plan import Plan, holding, read_study, recorded_options, run_folder
 from upside.task.record import reopening, with_recorded_arguments
+from upside.training.presets import Auto
 from upside.training.warm_start import WarmStart
 
 
 def new_study(
-    env: Any, given: Entrants | None, changes: Mapping[str, Any], options: Options
+    env: Any, given: Entrants | None, changes: Mapping[str, Any], options: Options, say: Say
 ) -> tuple[Conditions, list[Entrant]]:
     """Probe the environment, and settle the entries and the budget."""
     if given is None and options.start_from:
         given = WarmStart.open(options.start_from, None, changes).agent.algorithm.name
     listed = [each.over(changes) for each in entrants("ppo" if given is None else given)]
-    conditions = Conditions.of(env, listed[0], options)
+    conditions = Conditions.of(env, listed[0], options, any(e.algorithm is Auto for e in listed))
     if given is None:
         listed = [each.over(changes) for each in one_from_each_family(conditions.task.codec.spec)]
-    return conditions.budgeted(listed[0] if len(listed) == 1 else None), listed
+    if len(listed) == 1:  # auto weighs the cost of a step only while the budget is open
+        return conditions.budgeted(listed[0]), [conditions.decided(listed[0], say)]
+    conditions = conditions.budgeted(None)
+    return conditions, [conditions.decided(each, say) for each in listed]
 
 
 def recorded_study(
@@ -57,7 +63,7 @@ def recorded_study(
         else:
             given = with_recorded_arguments(plan["environment"], env, given)
         options = Options(**recorded_options(folder, plan) | given.for_runs()).replace(out=out)
-    return Conditions.of(env, first, options), [first, *others], plan
+    return Conditions.of(env, first, options, plan["kind"] == "tune"), [first, *others], plan
 
 
 def run_study(conditions: Conditions, listed: list[Entrant], seeds: list[int], say: Say) -> Study:
@@ -78,7 +84,9 @@ def run_study(conditions: Conditions, listed: list[Entrant], seeds: list[int], s
         for seed, (label, kind, changes) in itertools.product(plan["seeds"], listed):
             folder = subfolder(root, run_folder(root, label, seed).relative_to(root))
             if not (folder / RESULT).exists():
-                job = budgeted[label].job(kind, changes, seed, folder, episodes)
+                job = budgeted[label].job(
+                    kind, _as_before(folder.parent) | changes, seed, folder, episodes
+                )
                 jobs[f"{label}, seed {seed}"] = job
                 trust.remember(job.record)
         if jobs:
@@ -90,6 +98,14 @@ def run_study(conditions: Conditions, listed: list[Entrant], seeds: list[int], s
                 say(f"{runs} of {budget} on {conditions.task.source.name}, {pool.slots} at a time")
                 _perform(pool, jobs, say)
     return read_study(root)
+
+
+def _as_before(entry: Path) -> dict[str, Any]:
+    """Return the settings of an entry's earlier runs, whatever the defaults have become since."""
+    for run in sorted(entry.glob(f"seed-*/{RUN}")):
+        with contextlib.suppress(Damaged), reading(run):
+            return {k: v for k, v in read_json(run)["settings"].items() if k != "encoder"}
+    return {}
 
 
 def _perform(pool: Executor, jobs: dict[str, Job], say: Say) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -13,7 +13,7 @@ from typing import Any, Self
 from upside.backend import prepare_jax
 from upside.core.errors import UsageError
 from upside.core.options import Options
-from upside.core.protocols import Algorithm, Perception
+from upside.core.protocols import Algorithm
 from upside.core.secrets import redacted
 from upside.envs.source import Source, resolve
 from upside.storage.folder import RunFolder
@@ -21,8 +21,10 @@ from upside.study.entrants import Entrant, Kind
 from upside.study.jobs import Job, probe
 from upside.study.plan import INPUTS, recorded_perception
 from upside.task.record import record_of
+from upside.task.survey import Survey
 from upside.task.task import Task
-from upside.training.presets import Choice, choose
+from upside.training import auto
+from upside.training.presets import Auto, Choice, choose
 from upside.training.warm_start import WarmStart
 from upside.workers.parcel import Parcel
 
@@ -33,30 +35,34 @@ class Conditions:
     task: Task  # probed and closed
     parcel: Parcel | str  # or why there can be none
     options: Options
+    survey: Survey | None  # made where the study itself must know what its runs would choose
 
     @classmethod
-    def of(cls, env: Any, first: Entrant, options: Options) -> Self:
+    def of(cls, env: Any, first: Entrant, options: Options, surveyed: bool) -> Self:
         """Probe the environment, as the folder's study perceived it or else as `first` does."""
         if options.ray and any(getattr(options, name) for name in INPUTS):
             raise UsageError(
                 "data, a preset file and a run to start from do not travel to a Ray cluster"
             )
         source = resolve(env, options)
-        values = _choose(first.algorithm, first.changes, source, options)[0].algorithm.values()
-        perception = recorded_perception(RunFolder(options.out or "").path) or Perception(
-            **{name: values[name] for name in Perception().values()}
-        )
+        choice, _ = _choose(first.algorithm, first.changes, source, options)
+        recorded = recorded_perception(RunFolder(options.out or "").path)
+        perception = recorded or choice.algorithm.perception
         prepare_jax()
         with contextlib.chdir(os.getcwd()), Task(source, perception, options) as task:
             # A script's globals are packed before the probe can change them. An instance is
             # packed after it, once its copies have been tested.
             parcel = _packed(task) if source.factory else None
             probe(task, options.steps)
-            return cls(source.reference or env, task, parcel or _packed(task), options)
+            survey = Survey(task, choice.steps) if surveyed else None
+            return cls(source.reference or env, task, parcel or _packed(task), options, survey)
 
     def choice(self, algorithm: Kind, changes: Mapping[str, Any]) -> Choice:
         """Work out an entry's settings, and refuse now what its runs would refuse."""
         choice, start = _choose(algorithm, changes, self.task.source, self.options)
+        choice = auto.settled(
+            auto.with_perception(choice, self.task), self.task, self.options, self.survey
+        )
         choice.algorithm.plan(self.task.codec.spec)
         if start:
             self.task.check_spaces(start.agent.codec)
@@ -69,6 +75,15 @@ class Conditions:
             return self
         steps = self.choice(only.algorithm, only.changes).steps if only else Algorithm.default_steps
         return self.with_options(steps=steps)
+
+    def decided(self, entrant: Entrant, say: Callable[[str], None]) -> Entrant:
+        """Put what `auto` chooses in its place, so that every seed gets the same."""
+        if entrant.algorithm is not Auto:
+            return entrant
+        choice = self.choice(entrant.algorithm, entrant.changes)
+        say(" ".join(choice.reasons))
+        changes = auto.changed_settings(choice.algorithm, self.task, self.options)
+        return Entrant(entrant.label, type(choice.algorithm), changes)
 
     def with_options(self, **changes: Any) -> Self:
         return dataclasses.replace(self, options=self.options.replace(**changes))

@@ -12,10 +12,11 @@ from upside.core.protocols import Algorithm
 from upside.core.spec import Spec
 from upside.inspection.variables import Variables
 from upside.task.code import code_of
-from upside.training.presets import Named, class_of, with_encoder
+from upside.training.presets import Auto, Named, class_of, with_encoder
 
 Entrants = Named | Sequence[Named] | Mapping[str, Named]
 Kind = type[Algorithm[Any]]
+_NAMES = (Auto.name, *algorithms.CLASS_NAMES)
 _BEFORE_A_SETTING = re.compile(r"[:,(\s]+(?=[\w-]+=)")
 
 
@@ -123,7 +124,7 @@ def _split(text: str) -> list[str]:
     entries: list[str] = []
     for piece in filter(None, map(str.strip, text.split(","))):
         head = _BEFORE_A_SETTING.split(piece)[0]
-        named = head.lower() in algorithms.CLASS_NAMES or (":" in head and "=" not in head)
+        named = head.lower() in _NAMES or (":" in head and "=" not in head)
         if named or not entries or "=" not in entries[-1]:
             entries.append(piece)
         else:
@@ -145,7 +146,7 @@ def _entrant(given: Named) -> Entrant:
 def _entrant_in_words(text: str) -> Entrant:
     name, *settings = _BEFORE_A_SETTING.split(text.removesuffix(")"))
     place, colon, _ = name.partition(":")
-    if colon and place.lower() in algorithms.CLASS_NAMES:
+    if colon and place.lower() in _NAMES:
         raise UsageError(f"give an entry's settings as {place}:name=value, not {text}")
     kind, pairs = class_of(name), (each.partition("=") for each in settings)
     label = label_of(kind) + text.removeprefix(name) if colon else text

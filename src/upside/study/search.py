@@ -81,6 +81,8 @@ class Search:
         )
         if not study.trials:
             study.enqueue_trial(self.defaults)
+        for trial in study.trials:  # the defaults that widened them may have changed since
+            self._space |= trial.distributions
         for interrupted in study.get_trials(states=[self._states.RUNNING]):
             study.enqueue_trial(
                 interrupted.system_attrs.get("fixed_params") or self._settings(interrupted)

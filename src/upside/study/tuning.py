@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from upside import algorithms
+from upside.algorithms.ppo import PPO
 from upside.core.errors import UsageError, import_extra
 from upside.core.options import Options
 from upside.report.results import Study
@@ -21,6 +22,7 @@ from upside.study.executors import Say, executor
 from upside.study.plan import holding
 from upside.study.search import Search
 from upside.study.spaces import SPACES
+from upside.training.presets import Auto
 
 PRESET = "preset.toml"
 _CONFIRMATION = "confirmation"
@@ -45,7 +47,10 @@ class Tuning(NamedTuple):
 def check_search(entrant: Entrant, options: Options) -> None:
     """Refuse before any work."""
     import_extra("optuna", "tune", "Tuning")
-    kind, folder = entrant.algorithm, RunFolder(options.out or "")
+    kind, folder = (
+        PPO if entrant.algorithm is Auto else entrant.algorithm,
+        RunFolder(options.out or ""),
+    )
     if kind.name not in SPACES or not issubclass(kind, algorithms.named(kind.name)):
         raise UsageError(
             f"tune has no search space for {label_of(kind)}. It takes Upside's algorithms, and "
@@ -58,6 +63,12 @@ def check_search(entrant: Entrant, options: Options) -> None:
     files.subfolder(folder.path, _CONFIRMATION)
     if not is_study(folder.path):
         RunFolder(os.path.join(folder.shown, _CONFIRMATION)).check_free()
+
+
+def to_search(given: Entrant, decided: Entrant) -> Entrant:
+    """Leave open those settings of the search space that only `auto` has fixed."""
+    free = SPACES[decided.algorithm.name].keys() - given.changes.keys()
+    return decided._replace(changes={k: v for k, v in decided.changes.items() if k not in free})
 
 
 def tune(conditions: Conditions, entrant: Entrant, budget: dict[str, Any], say: Say) -> Tuning:

@@ -26,7 +26,7 @@ Record = dict[str, Any]
 
 def record_of(task: Task, folder: Path) -> Record:
     """Describe a probed task for the run or study in `folder`."""
-    source, (plain, objects) = task.source, _arguments(task.source)
+    source, (plain, objects) = task.source, arguments_of(task.source)
     file = file_of(source.reference or "")
     return {
         "name": source.name,
@@ -143,7 +143,7 @@ def _is_plain(value: Any) -> bool:
     return value is None or type(value) in (bool, int, str, bytes)
 
 
-def _arguments(source: Source) -> tuple[dict[str, Any], dict[str, str]]:
+def arguments_of(source: Source) -> tuple[dict[str, Any], dict[str, str]]:
     """Return the arguments that are plain data, and a digest of each other one."""
     values = without_secrets(source.arguments)
     plain = {name: value for name, value in values.items() if _is_plain(value)}

@@ -22,7 +22,7 @@ from upside.envs.description import describe, is_compiled
 from upside.envs.exclusive import Patient
 from upside.envs.lane import close, env_name
 from upside.envs.pool import Lanes, Pool
-from upside.envs.random_play import Borrowed, GlobalGenerators, Reference, unscaled
+from upside.envs.random_play import Borrowed, GlobalGenerators, RandomPlay, Reference, unscaled
 from upside.envs.source import PortableId, Source
 from upside.envs.vector import VectorLanes, is_vector, lane_count
 from upside.inspection.contents import ITERATOR, Contents
@@ -254,6 +254,10 @@ class Task(contextlib.AbstractContextManager):
         else:
             raise UsageError("this instance cannot be copied. Give a function that makes one")
         return Parcel.of(env, options, self._registration, self._variables.originals)
+
+    @property
+    def first_play(self) -> RandomPlay:
+        return self._probe.main
 
     @property
     def reference(self) -> Reference | None:

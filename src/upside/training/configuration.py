@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from upside.agent import algorithm_from_json, algorithm_to_json
 from upside.collect.acting import RandomPolicy
@@ -31,6 +31,13 @@ _RECORDED = (
 _PATHS = ("data", "start_from")
 
 
+class Explanation(NamedTuple):
+    """Why `auto` chose as it did, and the command that needs no choice."""
+
+    reasons: str
+    command: str
+
+
 @dataclass(frozen=True)
 class Configuration:
     algorithm: Algorithm[Any]
@@ -40,6 +47,7 @@ class Configuration:
     options: Options
     compiled: Env | None  # what training runs on, if not on lanes
     live: bool = True  # false where logs stand in for the environment, and nothing is scored
+    auto: Explanation | None = None
 
     def to_json(self) -> dict[str, Any]:
         values = self.options.values()
@@ -47,6 +55,7 @@ class Configuration:
         options = {name: values[name] for name in (*_PATHS, *_RECORDED)} | paths
         return algorithm_to_json(self.algorithm) | {
             "preset": self.preset,
+            "auto": self.auto and self.auto._asdict(),
             "options": {"steps": self.budget} | options,
             "collector": "compiled" if self.compiled else "host",
             "codec": self.codec.to_json(),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 from collections.abc import Generator, Mapping
@@ -26,9 +27,12 @@ from upside.storage.folder import RunFolder, summary_writer
 from upside.task.placement import MOST_PROCESSES, Placement
 from upside.task.probe import steps_for
 from upside.task.record import record_of
+from upside.task.survey import Survey
 from upside.task.task import Task
+from upside.training import auto
 from upside.training.configuration import (
     Configuration,
+    Explanation,
     compiled_env,
     copy_of,
     place,
@@ -63,6 +67,8 @@ def training(
     prepare_jax()
     with contextlib.ExitStack() as stack:
         task = stack.enter_context(Task(source, choice.algorithm, options, options.delay_rewards))
+        choice = auto.with_perception(choice, task)
+        task.codec = dataclasses.replace(task.codec, perception=choice.algorithm.perception)
         _check_fit(task, choice, options, start)
         dataset = dataset or (open_logs(options.data, task.codec) if options.data else None)
         if env is None and dataset:
@@ -117,10 +123,21 @@ def _check_fit(task: Task, choice: Choice, options: Options, start: WarmStart | 
 def _configure(
     task: Task, choice: Choice, options: Options, start: WarmStart | None, live: bool
 ) -> tuple[Configuration, Placement]:
-    algorithm, budget, preset = choice
-    compiled = compiled_env(task, algorithm, options)
+    budget = choice.steps
     probed = task.probe(steps_for(budget if live else 2**31), plain=not live or bool(copy_of(task)))
     task.codec = start.codec(probed) if start else probed
+    survey = Survey(task, budget) if auto.needs_survey(choice) else None
+    choice = auto.settled(choice, task, options, survey)
+    if survey:
+        _check_fit(task, choice, options, start)
+    algorithm, budget, preset, *_ = choice
+    explanation = None
+    if choice.reasons:
+        explanation = Explanation(
+            " ".join(choice.reasons), auto.explicit_command(choice, task, options)
+        )
+        task.notes[:0] = [explanation.reasons, f"The same without auto: {explanation.command}"]
+    compiled = compiled_env(task, algorithm, options)
     if compiled:
         task.codec = with_room_for_episodes(task, algorithm)
     if start and (changed := changes_since(start.agent, task)):
@@ -137,7 +154,9 @@ def _configure(
     if not compiled and placement.lanes != wanted:
         algorithm = algorithm.with_lanes(placement.lanes)
         task.notes.append(f"n_envs is {placement.lanes}, as the environment requires.")
-    return Configuration(algorithm, budget, preset, task.codec, options, compiled, live), placement
+    return Configuration(
+        algorithm, budget, preset, task.codec, options, compiled, live, explanation
+    ), placement
 
 
 def _try_baseline(task: Task, rule: Any) -> None:

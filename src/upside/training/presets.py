@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from upside import algorithms
-from upside.core.errors import UsageError
+from upside.algorithms.ppo import PPO
+from upside.core.errors import UsageError, unknown
 from upside.core.nesting import check_depth, too_deep
 from upside.core.options import Options
-from upside.core.protocols import Algorithm, Imitator
+from upside.core.protocols import Algorithm, Imitator, Perception
+from upside.core.settings import field_types
 from upside.envs import games
 from upside.envs.loading import load_object
 from upside.envs.source import Source
@@ -24,6 +27,19 @@ class Choice(NamedTuple):
     algorithm: Algorithm[Any]
     steps: int
     preset: str | None
+    given: Mapping[str, Any] | None = None  # the settings that are fixed, if the rest may be suited
+    reasons: tuple[str, ...] = ()  # where `auto` made the choice
+
+    @property
+    def is_automatic(self) -> bool:
+        return isinstance(self.algorithm, Auto)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Auto(PPO):
+    """Stands in for the algorithm until the probe has been made."""
+
+    name = "auto"
 
 
 def presets() -> dict[str, dict[str, dict[str, Any]]]:
@@ -57,17 +73,21 @@ def read_preset(file: str) -> dict[str, Any]:
     return entries
 
 
-def algorithm_meant(named: str | None, preset: str | None) -> str:
-    """Return the algorithm that was named, or else the one that a preset file is for, or ppo."""
-    return named or (preset and str(read_preset(preset).get("algorithm", "")).strip()) or "ppo"
+def algorithm_meant(named: str | None, preset: str | None, changes: Iterable[str]) -> str:
+    """Return the algorithm that was named, or else the one that a preset file or a setting is for."""
+    entries = read_preset(preset) if preset and not named else {}
+    learners = field_types(PPO).keys() - field_types(Perception).keys() - {"n_envs"}
+    implied = "ppo" if learners & {*entries, *changes} else Auto.name
+    return named or str(entries.get("algorithm", "")).strip() or implied
 
 
-def _built_in(name: str, source: Source, options: Options) -> tuple[dict[str, Any], str | None]:
+def built_in(name: str, source: Source, options: Options) -> tuple[dict[str, Any], str | None]:
+    """Return an algorithm's preset, and its name. `auto` reads only those of a family of games."""
     values: dict[str, Any] = {}
-    used, standard = None, not (source.customised or options.max_episode_steps)
+    used, standard = None, not (source.customised or options.max_episode_steps or name == Auto.name)
     family = games.family(source.id)
     for pattern, table in presets().items():
-        found = table.get("all", {}) | table.get(name, {})
+        found = table.get("all", {}) | table.get(PPO.name if name == Auto.name else name, {})
         delayed_too = found.pop("delayed_too", False)
         tuned = pattern == source.id and standard and (delayed_too or not options.delay_rewards)
         if found and (tuned or pattern == family):
@@ -77,11 +97,17 @@ def _built_in(name: str, source: Source, options: Options) -> tuple[dict[str, An
     return values, used
 
 
+def _named(name: str) -> type[Algorithm[Any]]:
+    if name.lower() not in (names := [Auto.name, *algorithms.CLASS_NAMES]):
+        raise unknown("algorithm", name, names)
+    return Auto if name.lower() == Auto.name else algorithms.named(name)
+
+
 def class_of(algorithm: Named) -> type[Algorithm[Any]]:
     """Return the class that a name, "file.py:Class", an instance or a class stands for."""
     found: Any = algorithm
     if isinstance(algorithm, str):
-        found = load_object(algorithm) if ":" in algorithm else algorithms.named(algorithm)
+        found = load_object(algorithm) if ":" in algorithm else _named(algorithm)
     kind = found if isinstance(found, type) else type(found)
     if not issubclass(kind, Algorithm):
         raise UsageError(
@@ -106,16 +132,38 @@ def choose(
     from_file = read_preset(options.preset) if options.preset else {}
     meant_for = str(from_file.pop("algorithm", "")).strip().lower()
     # A preset file may come from anyone, so it names no code to load.
-    kind = class_of(algorithm) if algorithm else algorithms.named(meant_for or "ppo")
+    kind = (
+        class_of(algorithm) if algorithm else _named(algorithm_meant(None, options.preset, changes))
+    )
+    own = algorithms.is_own(kind) and kind is not Auto
     if isinstance(algorithm, Algorithm):
         values, used = algorithm.values(), None
     else:
-        values, used = _built_in("" if algorithms.is_own(kind) else kind.name, source, options)
+        values, used = built_in("" if own else kind.name, source, options)
     if meant_for not in ("", kind.name):
         raise UsageError(f"{options.preset} is for {meant_for}, not for {kind.name}")
+    if kind is Auto:
+        _check_unambiguous({*from_file, *changes} - {"steps"})
     values |= from_file
     steps = Options(steps=values.pop("steps", kind.default_steps)).steps or kind.default_steps
-    chosen = kind(**values | dict(changes))
+    chosen = kind(**values | changes)
     if options.data and not isinstance(chosen, Imitator):
         raise UsageError(f"{kind.name} cannot learn from logs. Use udrl-advantage, udrl or ppo.")
-    return Choice(chosen, steps if options.steps is None else options.steps, options.preset or used)
+    fixed = own or used or isinstance(algorithm, Algorithm)
+    given = None if fixed else {name: getattr(chosen, name) for name in values | changes}
+    steps = steps if options.steps is None else options.steps
+    return Choice(chosen, steps, options.preset or used, given)
+
+
+def _check_unambiguous(names: set[str]) -> None:
+    """Refuse a setting that does not mean the same to every algorithm that `auto` may choose."""
+    tables = [field_types(algorithms.named(name)) for name in ("ppo", "dqn", "sac")]
+    shared = [name for name in tables[0] if name != "n_steps" and all(name in t for t in tables)]
+    for name in sorted(names.difference(shared)):
+        owners = [a for a in algorithms.CLASS_NAMES if name in field_types(algorithms.named(a))]
+        if not owners:
+            raise unknown("setting", name, tables[0])
+        raise UsageError(
+            f"auto does not take {name}, whose meaning depends on the algorithm. "
+            f"Name one that has it: {', '.join(owners)}."
+        )
