@@ -59,7 +59,12 @@ PAPER = {
     f"LunarLander-v3 --algo a2c --steps 3300000 --delay-rewards --set {LONG_A2C} n_steps=128 gae_lambda=0.985 ent_coef=0.004": 170,
     "VizdoomTakeCover-v1 --algo ppo --env-kwargs screen_resolution=RES_160X120 --steps 249000": 545,
 }
-ZOO_ROWS = {f"{env} --algo {name}": (env, name) for env, rows in ZOO.items() for name in rows}
+ZOO_ROWS = {
+    f"{env} --algo {name}": (env, name)
+    for env, rows in ZOO.items()
+    for name in rows
+    if name in presets().get(env, ())
+}
 TABLES = {
     "presets": {key: ZOO[env][name]["score"] for key, (env, name) in ZOO_ROWS.items()}
     | OWN_TARGETS,

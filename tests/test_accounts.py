@@ -239,7 +239,9 @@ class Maze(gym.Env):
 
 @pytest.mark.slow
 def test_the_cost_of_a_step_is_put_back_once_episodes_end_at_different_times():
-    with host_loop(Maze, upside.DQN(**DQN), steps=3_000, max_episode_steps=20) as loop:
+    with host_loop(
+        Maze, upside.DQN(**DQN, noise_hold=16), steps=3_000, max_episode_steps=20
+    ) as loop:
         assert loop.codec.rewards.offset == pytest.approx(-1.01, abs=0.01)
         slots = finish(loop).replay.slots
     assert float(loop.position.guard.owed) == pytest.approx(-1.01, abs=0.01)

@@ -16,7 +16,7 @@ from tasks import outcome, train
 from trajectories import CONTINUOUS, DISCRETE
 
 import upside
-from upside.cli.main import main
+from upside.cli.main import run
 from upside.core.facts import Facts
 from upside.core.protocols import Perception
 from upside.envs.source import resolve
@@ -210,11 +210,11 @@ def test_suited_settings_are_legal_and_updates_thin_out_as_the_budget_grows(
     ],
 )
 def test_the_printed_command_is_recorded_and_repeats_the_run(env, flags, capsys):
-    assert not main(["train", env, *flags.split(), "--eval-episodes", "4", "--out", "auto"])
+    assert not run(["train", env, *flags.split(), "--eval-episodes", "4", "--out", "auto"])
     record = json.loads(Path("auto/run.json").read_text())
     said = capsys.readouterr().err
     assert record["auto"]["reasons"] in said and record["auto"]["command"] in said
-    assert not main([*shlex.split(record["auto"]["command"])[1:], "--out", "named"])
+    assert not run([*shlex.split(record["auto"]["command"])[1:], "--out", "named"])
     again = json.loads(Path("named/run.json").read_text())
     assert again["settings"] == record["settings"] and again["auto"] is None
     assert outcome("named") == outcome("auto")

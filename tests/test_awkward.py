@@ -54,7 +54,7 @@ def test_a_broken_environment_is_named(name):
 @pytest.mark.parametrize("algorithm", ["ppo", "reinforce", "es"])  # one for each plan
 def test_a_fault_that_the_probe_does_not_meet_is_named_in_training(name, algorithm):
     class Later(CASES[name].make):
-        total = -400
+        total = -600  # beyond the probe and each play of the survey
 
     with pytest.raises(upside.EnvironmentFault, match=CASES[name].error) as failure:
         train(Later, algorithm, settings={"n_envs": 2})

@@ -49,7 +49,7 @@ def test_train_then_evaluate_with_only_json_on_standard_output(capfd):
         ("train CartPole-v1 --set n_steps=1e12", "GB"),
         ("train CartPole-v1 --steps -5", "steps must be at least 0"),
         ("train CartPole-v1 --algo sac", "Use dqn"),
-        ("train CartPole-v1 --algo dqn --set memory=true", "Use ppo"),
+        ("train CartPole-v1 --algo es --set memory=true", "Use ppo"),
         ("train", "name an environment"),
         ("train CartPole-v1 --steps 0", "unless data is given"),
         ("train CartPole-v1 --steps 5 --seconds 5", "not both"),

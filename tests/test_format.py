@@ -21,6 +21,7 @@ from upside.storage.arrays import named_leaves
 from upside.storage.folder import RunFolder
 
 FORMAT_1 = Path(__file__).with_name("format_1")
+FORMAT_2 = FORMAT_1.with_name("format_2")
 EXPECTED = json.loads((FORMAT_1 / "actions.json").read_text())
 STATES = json.loads((FORMAT_1 / "states.json").read_text())  # the arrays of `state_of`, in 0.2.0
 
@@ -64,6 +65,23 @@ def test_a_stored_run_goes_on_from_its_checkpoint(name):
     rows = RunFolder("run").rows()
     assert rows[: len(before)] == before
     assert [row["steps"] for row in rows] == list(range(128, 897, 128))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "run", [FORMAT_1 / "dqn-run", FORMAT_1 / "sac-run", FORMAT_2 / "dqn-run", FORMAT_2 / "sac-run"]
+)
+def test_a_stored_replay_learner_goes_on_as_its_release_did(run):
+    """`next.json` has the rows that the run's own release gave it, for the same further steps."""
+    shutil.copytree(run, "run")
+    recorded = json.loads((run / "result.json").read_text())["returns"]
+    env = json.loads((run / "run.json").read_text())["environment"]["name"]
+    played = upside.evaluate("run", env, episodes=2, max_episode_steps=20)
+    assert played.returns == pytest.approx(recorded, rel=1e-3)
+    upside.resume("run", env, steps=192, progress=False)
+    expected = json.loads((run / "next.json").read_text())
+    for row, theirs in zip(RunFolder("run").rows(), expected, strict=True):
+        assert row | {"seconds": 0} == pytest.approx(theirs, rel=1e-2, abs=1e-4)
 
 
 def state_of(name):

@@ -155,7 +155,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage, whole, twice_s
 
 
 def test_with_no_usable_checkpoint_nothing_is_changed(twice_stopped):
-    newer = twice_stopped.read_bytes().replace(b'format\\": 1', b'format\\": 2')
+    newer = twice_stopped.read_bytes().replace(b'format\\": 2', b'format\\": 9')
     for data, message in ((b"", "damaged"), (newer, "newer")):
         for path in Path("run").glob("checkpoint*"):
             path.write_bytes(data)

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +13,10 @@ from tasks import Constant, Counter, train
 import upside
 from upside import algorithms
 from upside.core.options import Options
+from upside.core.reports import Evaluation
 from upside.envs.source import Source, resolve
+from upside.evaluation.diagnosis import what_holds_it_back
+from upside.task.probe import Traits
 from upside.training.presets import choose, presets
 from upside.training.state import TrainerState
 
@@ -53,7 +57,7 @@ def test_damaged_and_newer_files_say_so():
     for data, message in [
         (whole[:-9], "damaged"),
         (b"", "damaged"),
-        (whole.replace(b'format\\": 1', b'format\\": 9'), "newer"),
+        (whole.replace(b'format\\": 2', b'format\\": 9'), "newer"),
     ]:
         policy.write_bytes(data)
         with pytest.raises(upside.UsageError, match=message):
@@ -116,6 +120,29 @@ def test_a_failure_to_learn_is_said_with_its_likely_reason(env, steps, reason):
     assert "did not learn" in verdict.remarks[0] and reason in verdict.remarks[1]
 
 
+class Pushes(Constant):
+    """Pays for a small action."""
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, -abs(float(action[0])), *rest
+
+
+@pytest.mark.slow
+def test_a_policy_that_sits_at_a_bound_is_said_to():
+    reckless = upside.SAC(learning_rate=30, net_arch=(), learning_starts=0, lr_schedule="constant")
+    verdict = train(lambda: Pushes(20, continuous=True), reckless, steps=32).verdict
+    assert not verdict.learned and "bound of its action" in verdict.remarks[1]
+
+
+@pytest.mark.parametrize(("curve", "said"), [([0, 1, 2, 9], True), ([0, 8, 9, 9], False)])
+def test_an_agent_that_learned_is_told_if_its_return_was_still_rising(curve, said):
+    rows = [{"return": value, "episodes": 10} for value in np.repeat(curve, 3)]
+    agent, random = (Evaluation(np.array([mean - 1, mean + 1]), np.ones(2)) for mean in (9, 0))
+    remarks = what_holds_it_back(agent, random, rows, SimpleNamespace(traits=Traits()), False)
+    assert ["still rising" in remark for remark in remarks] == [True] * said
+
+
 class Alternate(Constant):
     """Pays for changing the action, which it does not show. The likeliest action earns nothing."""
 
@@ -154,19 +181,13 @@ def test_every_preset_is_valid():
 
 def test_a_preset_goes_only_with_a_name_and_the_standard_task():
     def chosen(algorithm, changes=(), **options):
-        return choose(
-            algorithm,
-            dict(changes),
-            resolve("LunarLander-v3", Options(**options)),
-            Options(**options),
-        )
+        options = Options(**options)
+        return choose(algorithm, dict(changes), resolve("Pendulum-v1", options), options)[:3]
 
-    assert chosen("ppo").algorithm != upside.PPO()
-    assert chosen("ppo", {"gamma": "0.5"}).algorithm == chosen("ppo").algorithm.replace(gamma=0.5)
+    assert chosen("ppo")[0] != upside.PPO()
+    assert chosen("ppo", {"gamma": "0.5"})[0] == chosen("ppo")[0].replace(gamma=0.5)
     assert (
-        chosen(upside.PPO())
-        == chosen("ppo", env_kwargs={"enable_wind": True})
-        == (upside.PPO(), 500_000, None)
+        chosen(upside.PPO()) == chosen("ppo", env_kwargs={"g": 9}) == (upside.PPO(), 500_000, None)
     )
 
 

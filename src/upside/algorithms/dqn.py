@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from upside.buffers.off_policy import VALUE_UNIT, OffPolicy, ValueScale, ValueUnit
+from upside.buffers.off_policy import VALUE_UNIT, WEIGHT_NORM, OffPolicy, ValueScale, ValueUnit
 from upside.buffers.replay import Batch, Replay
 from upside.core.errors import UsageError
 from upside.core.experience import Clock, Steps, TimeStep, Trajectory
@@ -107,6 +107,7 @@ class DQN(OffPolicy[DQNState]):
 
     n_envs: int = setting(8, "Copies of the environment that run side by side.", least=1)
     net_arch: tuple[int, ...] = setting((128, 128), "Widths of the hidden layers.", least=1)
+    weight_norm: bool = setting(False, WEIGHT_NORM)
     value_unit: ValueUnit = setting("reward", VALUE_UNIT)
     max_grad_norm: float = setting(10.0, "Longest gradient allowed.", above=0)
     target_update_interval: int = setting(
@@ -127,9 +128,11 @@ class DQN(OffPolicy[DQNState]):
         return Optimiser.named("adam", self.max_grad_norm)
 
     def suited(self, facts: Facts) -> dict[str, Any]:
-        # Chance in the environment explores by itself.
-        fraction, final = (0.05, 0.02) if facts.noisy else (0.1, 0.03)
-        own = {"exploration_fraction": fraction, "exploration_final_eps": final}
+        own: dict[str, Any] = {"exploration_fraction": 0.1, "exploration_final_eps": 0.05}
+        if facts.sparse:  # ε limits what held noise can cost
+            own |= {"exploration_final_eps": 0.03, "noise_hold": 16, "hold_fraction": 1.0}
+        elif facts.noisy:  # chance explores by itself
+            own = {"exploration_fraction": 0.05, "exploration_final_eps": 0.02}
         return super().suited(facts) | own
 
     def plan(self, spec: Spec) -> Steps:

@@ -24,6 +24,7 @@ from upside.networks.layers import MLP
 from upside.networks.memory import MemorySettings
 
 ValueUnit = Literal["return", "reward"]
+WEIGHT_NORM = "Keep the weights into each hidden unit at length 1."
 VALUE_UNIT = "Learn values in units of a typical return, or of a typical reward."
 _UPDATES_AN_ITERATION = 32  # enough to hide the cost of a call from Python
 _USUAL_STEPS = 100_000  # the budget that gets the default `updates_per_step`
@@ -51,7 +52,7 @@ class OffPolicy[State](MemorySettings[State]):
     activation: Activation = setting("rms_relu", "Activation of the hidden layers.")
     learning_rate: float = setting(1e-3, "Adam's step size.", above=0)
     lr_schedule: Literal["linear", "constant"] = setting("linear", "Whether it falls to zero.")
-    weight_norm: bool = setting(True, "Keep the weights into each hidden unit at length 1.")
+    weight_norm: bool = setting(True, WEIGHT_NORM)
     value_unit: ValueUnit = setting("return", VALUE_UNIT)
     noise_hold: int = setting(
         1, "Most steps for which exploration keeps the same noise.", least=1, most=10_000

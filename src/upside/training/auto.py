@@ -188,7 +188,7 @@ def _roughly(seconds: float) -> str:
 
 
 def changed_settings(algorithm: Algorithm[Any], task: Task, options: Options) -> dict[str, Any]:
-    """Return the settings that give this algorithm by its name, whatever its preset or the probe."""
+    """Return the settings that give this algorithm by name, whatever its preset or the probe."""
     defaults, spec = type(algorithm)(), task.codec.spec
     names = {
         *built_in(algorithm.name, task.source, options)[0],

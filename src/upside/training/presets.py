@@ -74,7 +74,7 @@ def read_preset(file: str) -> dict[str, Any]:
 
 
 def algorithm_meant(named: str | None, preset: str | None, changes: Iterable[str]) -> str:
-    """Return the algorithm that was named, or else the one that a preset file or a setting is for."""
+    """Return the algorithm that was named, or else that of a preset file or of a setting."""
     entries = read_preset(preset) if preset and not named else {}
     learners = field_types(PPO).keys() - field_types(Perception).keys() - {"n_envs"}
     implied = "ppo" if learners & {*entries, *changes} else Auto.name
