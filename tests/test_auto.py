@@ -220,6 +220,22 @@ def test_the_printed_command_is_recorded_and_repeats_the_run(env, flags, capsys)
     assert outcome("named") == outcome("auto")
 
 
+@pytest.mark.slow
+def test_auto_goes_on_with_the_algorithm_of_a_run_to_start_from():
+    train(Cart, "a2c", steps=1, out="first")
+    assert train(Cart, "auto", steps=1, start_from="first").algorithm.name == "a2c"
+
+
+@pytest.mark.slow
+def test_a_new_seed_of_a_study_gets_the_settings_of_its_earlier_runs():
+    options = {"steps": 100, "eval_episodes": 2, "progress": False, "report": False, "out": "study"}
+    upside.compare(Cart, "ppo", seeds=1, **options)
+    first = Path("study/ppo/seed-0/run.json")
+    first.write_text(first.read_text().replace('"clip_range": 0.2', '"clip_range": 0.3'))
+    upside.compare(Cart, "ppo", seeds=2, **options)
+    assert upside.load("study/ppo/seed-1").algorithm.clip_range == 0.3
+
+
 def test_the_command_holds_no_secret():
     with probed(Cart, env_kwargs={"token": "hunter2"}, steps=100) as (task, options):
         command = auto.explicit_command(choose("ppo", {}, task.source, options), task, options)

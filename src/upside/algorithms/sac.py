@@ -129,8 +129,7 @@ class SAC(OffPolicy[SACState]):
     default_steps = 100_000
 
     n_envs: int = setting(4, "Copies of the environment that run side by side.", least=1)
-    net_arch: tuple[int, ...] = setting((128, 128), "Widths of the hidden layers.", least=1)
-    critic_arch: tuple[int, ...] = setting((), "Those of the critics, if they differ.", least=1)
+    net_arch: tuple[int, ...] = setting((128, 128, 128), "Widths of the hidden layers.", least=1)
     updates_per_step: float = setting(1.0, "Gradient steps for each environment step.", above=0)
     policy_delay: int = setting(2, "Updates of the critics for each one of the actor.", least=1)
     pessimism: float = setting(
@@ -158,13 +157,12 @@ class SAC(OffPolicy[SACState]):
         dims = max(facts.spec.continuous_dims, 1)
         width = 64 if facts.noisy or facts.spec.vector_size + dims <= _FEW_INPUTS else 128
         own: dict[str, Any] = {
+            "net_arch": (width,) * 3,
             # Among many observed numbers, the critics would hardly notice a few actions.
             "action_gain": round(min(max(2 * facts.spec.vector_size / dims, 1) ** 0.5, 5), 1),
             "target_entropy": -dims / 2,
             "exploration_fraction": 0.5 if facts.sparse or not facts.ends_early else 0.0,
         }
-        if self.net_arch == SAC.net_arch:
-            own |= {"net_arch": (width,) * 2, "critic_arch": (width,) * 3}
         if facts.ends_early and not (facts.sparse or facts.late or facts.clocked):
             own["gamma"] = min(facts.discount, SAC.gamma)  # fear of a far ending stops it moving
         if facts.noisy or not facts.ends_early:  # there is no fall to be cautious of
@@ -174,11 +172,8 @@ class SAC(OffPolicy[SACState]):
         return OffPolicy.suited(self.replace(**own), facts) | own
 
     def products(self, spec: Spec) -> float:
-        critics = 2 * self.weights(spec, self.critic_arch or self.net_arch)
-        actor = self.weights(spec, self.net_arch)
-        return self.batch_size * (
-            4 * critics + actor + (2 * critics + 3 * actor) / self.policy_delay
-        )
+        passes = 9 + 7 / self.policy_delay  # of one network, a gradient counting as three
+        return passes * self.batch_size * self.weights(spec)
 
     def plan(self, spec: Spec) -> Steps:
         if spec.discrete_sizes:
@@ -193,14 +188,15 @@ class SAC(OffPolicy[SACState]):
         encoder = Encoder(spec, draw, self.normalize, self.encoder)
 
         memory = Memory(self.memory_width, encoder, draw)
-        size, critic_arch = encoder.size + memory.size, self.critic_arch or self.net_arch
+        size = encoder.size + memory.size
 
-        def network(*widths: int) -> MLP:
+        def network(inputs: int, outputs: int) -> MLP:
+            widths = (inputs, *self.net_arch, outputs)
             return self.constrained(MLP(widths, self.activation, draw, last_gain=0.01))
 
         log_temperature = jnp.float32(math.log(_FIRST_TEMPERATURE[self.value_unit]))
-        actor = SoftActor(network(size, *self.net_arch, 2 * dims), log_temperature)
-        twins = tuple(network(size + dims, *critic_arch, 1) for _ in range(2))
+        actor = SoftActor(network(size, 2 * dims), log_temperature)
+        twins = tuple(network(size + dims, 1) for _ in range(2))
         critics = Critics(encoder, twins, memory)
         learner = SoftLearner(
             actor, self.optimiser.init(actor), critics, self.optimiser.init(critics), critics

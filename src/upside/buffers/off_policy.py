@@ -88,12 +88,12 @@ class OffPolicy[State](MemorySettings[State]):
 
     def products(self, spec: Spec) -> float:
         """Estimate the multiplications of one update, which by default has five passes."""
-        return 5 * self.batch_size * self.weights(spec, self.net_arch)
+        return 5 * self.batch_size * self.weights(spec)
 
-    def weights(self, spec: Spec, widths: tuple[int, ...]) -> int:
+    def weights(self, spec: Spec) -> int:
         """Count a network's weights, but for those of its convolutions and its last layer."""
         inputs = spec.vector_size + self.memory_width
-        return sum(a * b for a, b in itertools.pairwise((inputs, *widths)))
+        return sum(a * b for a, b in itertools.pairwise((inputs, *self.net_arch)))
 
     @property
     def window(self) -> Steps:

@@ -9,6 +9,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
 from typing import Any
 
+from upside import algorithms
 from upside.core.errors import Damaged, UsageError
 from upside.core.options import Options, ResumeOptions
 from upside.evaluation.evaluator import EPISODES
@@ -18,7 +19,7 @@ from upside.storage import trust
 from upside.storage.files import read_json, reading, remove, subfolder, write_beside
 from upside.storage.folder import FAILURE, RESULT, RUN, STUDY, RunFolder
 from upside.study.conditions import Conditions
-from upside.study.entrants import Entrant, Entrants, OwnCode, entrants, one_from_each_family
+from upside.study.entrants import Entrant, Entrants, Kind, OwnCode, entrants, one_from_each_family
 from upside.study.executors import Executor, Say, executor
 from upside.study.jobs import Job, JobResult
 from upside.study.plan import Plan, holding, read_study, recorded_options, run_folder
@@ -85,7 +86,7 @@ def run_study(conditions: Conditions, listed: list[Entrant], seeds: list[int], s
             folder = subfolder(root, run_folder(root, label, seed).relative_to(root))
             if not (folder / RESULT).exists():
                 job = budgeted[label].job(
-                    kind, _as_before(folder.parent) | changes, seed, folder, episodes
+                    kind, changes | _as_before(kind, folder.parent), seed, folder, episodes
                 )
                 jobs[f"{label}, seed {seed}"] = job
                 trust.remember(job.record)
@@ -100,9 +101,9 @@ def run_study(conditions: Conditions, listed: list[Entrant], seeds: list[int], s
     return read_study(root)
 
 
-def _as_before(entry: Path) -> dict[str, Any]:
+def _as_before(kind: Kind, entry: Path) -> dict[str, Any]:
     """Return the settings of an entry's earlier runs, whatever the defaults have become since."""
-    for run in sorted(entry.glob(f"seed-*/{RUN}")):
+    for run in [] if algorithms.is_own(kind) else sorted(entry.glob(f"seed-*/{RUN}")):
         with contextlib.suppress(Damaged), reading(run):
             return {k: v for k, v in read_json(run)["settings"].items() if k != "encoder"}
     return {}

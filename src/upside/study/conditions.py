@@ -81,7 +81,8 @@ class Conditions:
         if entrant.algorithm is not Auto:
             return entrant
         choice = self.choice(entrant.algorithm, entrant.changes)
-        say(" ".join(choice.reasons))
+        if choice.reasons:  # there are none where a run to start from decides
+            say(" ".join(choice.reasons))
         changes = auto.changed_settings(choice.algorithm, self.task, self.options)
         return Entrant(entrant.label, type(choice.algorithm), changes)
 

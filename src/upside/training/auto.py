@@ -95,8 +95,7 @@ def _suited(choice: Choice, facts: Facts) -> Choice:
 
 def _automatic(choice: Choice, task: Task, options: Options, survey: Survey) -> Choice:
     given, reasons = dict(choice.given or {}), []
-    budgeted = options.steps is not None or choice.steps != PPO.default_steps
-    seconds = None if budgeted else step_seconds(task, options)
+    seconds = None if choice.budgeted else step_seconds(task, options)
     facts = survey.facts(choice.steps)
     road = _road(facts, options, seconds)
     if "memory" not in given and (hidden := survey.past_predicts):
@@ -204,7 +203,8 @@ def changed_settings(algorithm: Algorithm[Any], task: Task, options: Options) ->
 def explicit_command(choice: Choice, task: Task, options: Options) -> str:
     """Return the command that makes the same run without `auto`."""
     source, usual = task.source, Options()
-    words = ["upside", "train", source.reference or "ENV", "--algo", choice.algorithm.name]
+    env = [] if source.given is None else [source.reference or "ENV"]  # logs may stand in for it
+    words = ["upside", "train", *env, "--algo", choice.algorithm.name]
     words += (
         ["--seconds", f"{options.seconds:g}"] if options.seconds else ["--steps", str(choice.steps)]
     )

@@ -32,7 +32,7 @@ _MOST_RECORD_BYTES = 2**31 - 1  # of a NumPy record, which holds one step of all
 # Ordinary sizes: a setting as a multiple of its default, bytes a step, and one-hots or logits.
 _USUAL_FACTOR, _USUAL_STEP, _USUAL_VALUES = 10, 50_000, 2_000
 _USUAL_CAUSES = ("buffer_size", "n_envs", "n_episodes", "population", "batch_size", "net_arch")
-_IN_THE_SPEC = ("resize", "frame_stack")
+_NO_FACTOR = ("resize", "frame_stack", "noise_hold")  # the spec holds them, or they take no room
 
 
 def check_memory(
@@ -153,7 +153,7 @@ def _factors(algorithm: Algorithm[Any]) -> dict[str, float]:
     return {
         name: size(getattr(algorithm, name)) / size(default)
         for name, default in _defaults(algorithm).items()
-        if default not in (None, 0) and name not in _IN_THE_SPEC
+        if default not in (None, 0) and name not in _NO_FACTOR
     }
 
 

@@ -28,6 +28,7 @@ class Choice(NamedTuple):
     steps: int
     preset: str | None
     given: Mapping[str, Any] | None = None  # the settings that are fixed, if the rest may be suited
+    budgeted: bool = True  # false where the steps are only the algorithm's default
     reasons: tuple[str, ...] = ()  # where `auto` made the choice
 
     @property
@@ -145,6 +146,7 @@ def choose(
     if kind is Auto:
         _check_unambiguous({*from_file, *changes} - {"steps"})
     values |= from_file
+    budgeted = options.steps is not None or "steps" in values
     steps = Options(steps=values.pop("steps", kind.default_steps)).steps or kind.default_steps
     chosen = kind(**values | changes)
     if options.data and not isinstance(chosen, Imitator):
@@ -152,7 +154,7 @@ def choose(
     fixed = own or used or isinstance(algorithm, Algorithm)
     given = None if fixed else {name: getattr(chosen, name) for name in values | changes}
     steps = steps if options.steps is None else options.steps
-    return Choice(chosen, steps, options.preset or used, given)
+    return Choice(chosen, steps, options.preset or used, given, budgeted)
 
 
 def _check_unambiguous(names: set[str]) -> None:

@@ -16,7 +16,7 @@ from upside.core.spec import Spec
 from upside.maths.precision import eval_shape
 from upside.storage.folder import CHECKPOINT
 from upside.training.checkpoint import read_state
-from upside.training.presets import Named, class_of, with_encoder
+from upside.training.presets import Auto, Named, class_of, with_encoder
 
 
 class WarmStart(NamedTuple):
@@ -28,7 +28,7 @@ class WarmStart(NamedTuple):
         """Load the run with whatever code of its own the new one is given."""
         kind = class_of(algorithm) if algorithm else None
         encoder = with_encoder(changes).get("encoder") or getattr(algorithm, "encoder", None)
-        return cls(load(run, encoder=encoder, algorithm=kind), run)
+        return cls(load(run, encoder=encoder, algorithm=None if kind is Auto else kind), run)
 
     def settings(self, algorithm: Named | None) -> Algorithm[Any]:
         """Return the new run's algorithm: the given instance, or else the old run's settings."""
