@@ -118,7 +118,7 @@ def test_a_vector_of_copies_that_share_their_takings_is_refused():
 @pytest.mark.slow
 def test_sharing_beyond_the_reach_of_the_probe_is_caught_after_scoring():
     assert_scored_as_one_instance(OpensLate)
-    verdict = train(OpensLate, steps=1_000, eval_episodes=4, workers=0).verdict
+    verdict = train(OpensLate, upside.PPO(), steps=1_000, eval_episodes=4, workers=0).verdict
     assert verdict.agent.returns.max() <= 20 and "n_envs=1" in verdict.remarks[-1]
 
 

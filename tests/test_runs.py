@@ -125,13 +125,13 @@ class Pushes(Constant):
 
     def step(self, action):
         observation, _, *rest = super().step(action)
-        return observation, -abs(float(action[0])), *rest
+        return observation, -abs(float(action[0]) - 0.1), *rest
 
 
 @pytest.mark.slow
 def test_a_policy_that_sits_at_a_bound_is_said_to():
-    reckless = upside.SAC(learning_rate=30, net_arch=(), learning_starts=0, lr_schedule="constant")
-    verdict = train(lambda: Pushes(20, continuous=True), reckless, steps=32).verdict
+    reckless = upside.ES(learning_rate=1e3, net_arch=(), normalize=False, n_delta=2)
+    verdict = train(lambda: Pushes(20, continuous=True), reckless, steps=1).verdict
     assert not verdict.learned and "bound of its action" in verdict.remarks[1]
 
 

@@ -131,6 +131,7 @@ class DQN(OffPolicy[DQNState]):
         own: dict[str, Any] = {"exploration_fraction": 0.1, "exploration_final_eps": 0.05}
         if facts.sparse:  # ε limits what held noise can cost
             own |= {"exploration_final_eps": 0.03, "noise_hold": 16, "hold_fraction": 1.0}
+            own["value_unit"] = "return"
         elif facts.noisy:  # chance explores by itself
             own = {"exploration_fraction": 0.05, "exploration_final_eps": 0.02}
         return super().suited(facts) | own

@@ -82,7 +82,7 @@ class Search:
         if not study.trials:
             study.enqueue_trial(self.defaults)
         for trial in study.trials:  # the defaults that widened them may have changed since
-            self._space |= trial.distributions
+            self._space |= {k: v for k, v in trial.distributions.items() if k in self._space}
         for interrupted in study.get_trials(states=[self._states.RUNNING]):
             study.enqueue_trial(
                 interrupted.system_attrs.get("fixed_params") or self._settings(interrupted)

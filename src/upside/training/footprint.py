@@ -21,6 +21,7 @@ from upside.core.machine import fits_in_memory, require_memory
 from upside.core.protocols import Algorithm
 from upside.core.spec import Spec
 from upside.envs.step_buffer import StepBuffer
+from upside.maths.precision import in_32_bits
 from upside.networks.encoder import blank_time_step
 from upside.training.loop import initial_state
 
@@ -117,7 +118,7 @@ def _largest_in_update(algorithm: Algorithm[Any], spec: Spec, compiled: bool, st
 
     key = jax.eval_shape(jax.random.key, 0)
     with warnings.catch_warnings(action="ignore"):  # of 64-bit indices, which a refusal follows
-        traced = jax.make_jaxpr(iteration)(state, Clock.at(0, 1), key)
+        traced = in_32_bits(jax.make_jaxpr(iteration))(state, Clock.at(0, 1), key)
     # Replay is changed in place, and has been counted.
     held = set(map(_bytes, jax.tree.leaves(state)))
     return max(set(_array_bytes(traced.jaxpr)) - held, default=0)
