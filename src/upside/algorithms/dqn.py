@@ -19,6 +19,7 @@ from upside.buffers.off_policy import VALUE_UNIT, WEIGHT_NORM, OffPolicy, ValueS
 from upside.buffers.replay import Batch, Replay
 from upside.core.errors import UsageError
 from upside.core.experience import Clock, Steps, TimeStep, Trajectory
+from upside.core.facts import Facts
 from upside.core.protocols import Metrics, Policy
 from upside.core.settings import setting
 from upside.core.spec import Spec
