@@ -37,4 +37,4 @@ class Facts:
             ahead = min(self.horizon / 5, _SPARSE_AHEAD)
         else:  # a gait or a cycle may pay off slowly
             ahead = min(self.horizon, self.budget / _BUDGET_PER_STEP_AHEAD)
-        return round(1 - 1 / min(max(ahead, _LEAST_AHEAD), _MOST_AHEAD), 4)
+        return round(1 - 1 / min(max(ahead, _LEAST_AHEAD), _MOST_AHEAD), 3)
