@@ -57,7 +57,7 @@ def test_a_fault_that_the_probe_does_not_meet_is_named_in_training(name, algorit
         total = -600  # beyond the probe and each play of the survey
 
     with pytest.raises(upside.EnvironmentFault, match=CASES[name].error) as failure:
-        train(Later, algorithm, settings={"n_envs": 2})
+        train(Later, algorithm, settings={"n_envs": 2}, steps=20_000)
     assert failure.value.agent.steps > 0
 
 
