@@ -239,9 +239,8 @@ class Maze(gym.Env):
 
 @pytest.mark.slow
 def test_the_cost_of_a_step_is_put_back_once_episodes_end_at_different_times():
-    with host_loop(
-        Maze, upside.DQN(**DQN, noise_hold=16), steps=3_000, max_episode_steps=20
-    ) as loop:
+    explorer = upside.DQN(**DQN, noise_hold=16, hold_fraction=1, exploration_final_eps=1)
+    with host_loop(Maze, explorer, steps=3_000, max_episode_steps=20) as loop:
         assert loop.codec.rewards.offset == pytest.approx(-1.01, abs=0.01)
         slots = finish(loop).replay.slots
     assert float(loop.position.guard.owed) == pytest.approx(-1.01, abs=0.01)
